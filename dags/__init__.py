@@ -1,0 +1,1 @@
+"""Airflow DAGs that run the clickcross command line."""

@@ -1,0 +1,66 @@
+"""Where the window is cut: training rows, then a validation slice, then the holdout, by age."""
+
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from clickcross.etl.deliveries import Day
+from clickcross.etl.events import Events
+from clickcross.features.columns import LABEL, ORDER
+from clickcross.features.errors import InputError
+from clickcross.features.settings import Settings
+
+MIN_ROWS = 20
+
+
+class Holdout(Settings):
+    """The holdout is the newest rows that should hold `clicks` clicks, within both caps."""
+
+    clicks: int = Field(20_000, ge=1)
+    max_share: float = Field(0.1, gt=0, le=0.3)
+    max_rows: int = Field(1_000_000, ge=1)
+
+
+class Cut(NamedTuple):
+    """The row orders at which the two later parts begin."""
+
+    validation: int
+    holdout: int
+
+
+def find_cut(events: Events, window: dict[str, Day], holdout: Holdout) -> Cut:
+    rows, clicks = sum(day.rows for day in window.values()), sum(day.clicks for day in window.values())
+    if rows < MIN_ROWS:
+        raise InputError(f"The training window holds {rows} rows, and a model needs at least {MIN_ROWS}.")
+    if clicks in (0, rows):
+        raise InputError(f"Every label in the training window is {int(clicks > 0)}; a model needs both classes.")
+    most = min(holdout.max_rows, ceil(holdout.max_share * rows))
+    orders, labels = _newest(events, window, 2 * most)
+    # The click rate comes from rows that no holdout could include, so its labels cannot move the cut.
+    contested = orders >= orders[most - 1]
+    rate = (clicks - int(labels[contested].sum())) / max(rows - int(contested.sum()), 1)
+    size = min(most, ceil(holdout.clicks / rate)) if rate else most
+    return Cut(validation=int(orders[size + ceil(size / 2) - 1]), holdout=int(orders[size - 1]))
+
+
+def _newest(events: Events, window: dict[str, Day], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The orders and labels of the newest `count` rows and any that tie with them, newest first."""
+    days, rows = [], 0
+    for day in reversed(window):
+        if rows < count:
+            days.append(day)
+            rows += window[day].rows
+    groups = [group for of_day in events.row_groups(days).values() for group in of_day]
+    orders, labels, floor = np.empty(0, np.int64), np.empty(0, np.int8), -1
+    for group in sorted(groups, key=lambda group: -group.highest_order):
+        if group.highest_order < floor:
+            break
+        read = group.read([ORDER, LABEL])
+        orders, labels = np.append(orders, read[ORDER].to_numpy()), np.append(labels, read[LABEL].to_numpy())
+        if len(orders) >= count:
+            floor = int(np.partition(orders, -count)[-count])
+            orders, labels = orders[orders >= floor], labels[orders >= floor]
+    newest_first = np.argsort(-orders)
+    return orders[newest_first], labels[newest_first]

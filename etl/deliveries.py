@@ -1,0 +1,99 @@
+"""The record of the `events` table: which source files it holds, and what each gave to which day."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from clickcross.etl.table import DataFile, Snapshot
+from clickcross.features.fingerprint import fingerprint
+
+
+class Tally(BaseModel):
+    rows: int = 0
+    clicks: int = 0
+    # The sum of the rows' digests, modulo 2^64.
+    digest: int = 0
+
+    def add(self, other: "Tally") -> None:
+        self.rows += other.rows
+        self.clicks += other.clicks
+        self.digest = (self.digest + other.digest) % 2**64
+
+
+class Receipt(BaseModel):
+    """What a task made of a file, or of its part of one."""
+
+    name: str
+    days: dict[str, Tally] = {}
+    rejects: list[DataFile] = []
+
+    def add(self, other: "Receipt") -> None:
+        for day, tally in other.days.items():
+            self.days.setdefault(day, Tally()).add(tally)
+        self.rejects += other.rejects
+
+    @property
+    def rows(self) -> int:
+        return sum(tally.rows for tally in self.days.values())
+
+    @property
+    def rejected(self) -> int:
+        return sum(file.rows for file in self.rejects)
+
+
+class Delivery(Receipt):
+    size: int
+    modified_ns: int
+    # A fingerprint of the settings that the file was read with.
+    reading: str
+
+
+@dataclass(frozen=True)
+class Day:
+    rows: int
+    clicks: int
+    # One fingerprint for each file's rows in this day.
+    parts: tuple[str, ...]
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.parts)
+
+
+class Deliveries(BaseModel):
+    files: dict[str, Delivery] = {}
+    # Each source column as first spelled, with its Arrow type.
+    columns: dict[str, str] = {}
+    # The record is written before the job runs. The tasks leave this many receipts beside it.
+    receipts_due: int = 0
+
+    @classmethod
+    def of(cls, events: Snapshot) -> "Deliveries":
+        deliveries = cls.model_validate(events.record)
+        folder = events.table.record_path(events.sequence).with_suffix("")
+        for number in range(deliveries.receipts_due):
+            receipt = Receipt.model_validate(json.loads((folder / f"{number}.json").read_bytes()))
+            deliveries.files[receipt.name].add(receipt)
+        deliveries.receipts_due = 0
+        return deliveries
+
+    def as_record(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def days(self) -> dict[str, Day]:
+        """Every day that has rows, oldest first."""
+        tallies = defaultdict(list)
+        for name, delivery in sorted(self.files.items()):
+            for day, tally in delivery.days.items():
+                tallies[day].append((name, tally))
+        return {
+            day: Day(
+                rows=sum(tally.rows for _, tally in parts),
+                clicks=sum(tally.clicks for _, tally in parts),
+                parts=tuple(fingerprint(name, tally.digest) for name, tally in parts),
+            )
+            for day, parts in sorted(tallies.items())
+        }

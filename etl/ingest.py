@@ -1,0 +1,178 @@
+"""Ingest: log files into the Delta `events` table, through Spark and delta-spark."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from fnmatch import fnmatchcase
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from clickcross.etl import spark
+from clickcross.etl.deliveries import Deliveries, Delivery
+from clickcross.etl.discovery import SourcePath
+from clickcross.etl.ingest_plan import DueFile, due_files, merged_columns, reading_of, require_covered
+from clickcross.etl.ingest_task import REJECT_SCHEMA, IngestJob, Piece
+from clickcross.etl.table import APP_ID
+from clickcross.etl.warehouse import Warehouse
+from clickcross.features.columns import DAY, FILE, find_column
+from clickcross.features.errors import ClickcrossError, InputError, suggestion
+from clickcross.features.source import Source
+from clickcross.features.values import text_type
+
+log = logging.getLogger(__name__)
+
+# A kill loses at most this much work.
+COMMIT_BYTES = 8 << 30
+COMMIT_FILES = 1000
+
+
+@dataclass(frozen=True)
+class Ingested:
+    files: int
+    rows: int
+    rejected: int
+    days: list[str]
+
+
+def ingest(
+    warehouse: Warehouse, source: Source, path: SourcePath, needed: Sequence[str], until: date | None = None
+) -> Ingested:
+    """Brings in the files that are new or changed. A changed file replaces the rows it gave before."""
+    held = _settled(warehouse)
+    found = path.files(skip=warehouse.path)
+    if not found and not any(map(path.covers, held.files)):
+        raise path.missing()
+    require_covered(held, path)
+    wanted = [file for file in found if not (until and file.day and file.day > until)]
+    due = due_files(held, wanted, source, needed)
+    for batch in _commit_batches(due):
+        held = _write(warehouse, source, held, batch, drop=[])
+    if renamed := _renamed(held, {file.name for file in found}):
+        held = _write(warehouse, source, held, [], drop=renamed)
+    read = [held.files[one.file.name] for one in due]
+    for delivery in read:
+        if delivery.rejected:
+            log.warning("%s: %d bad rows went to %s.", delivery.name, delivery.rejected, warehouse.rejects.path)
+    days = sorted({day for delivery in read for day in delivery.days})
+    return Ingested(len(read), sum(one.rows for one in read), sum(one.rejected for one in read), days)
+
+
+def retract(warehouse: Warehouse, source: Source, patterns: Sequence[str]) -> list[str]:
+    """Removes the rows of the files named, by name or glob as `events` knows them."""
+    held, names = _settled(warehouse), set()
+    for pattern in patterns:
+        matches = {name for name in held.files if name == pattern or fnmatchcase(name, pattern)}
+        if not matches:
+            raise InputError(f"The warehouse holds no rows of {pattern}. {suggestion(pattern, held.files)}")
+        names |= matches
+    _write(warehouse, source, held, [], drop=sorted(names))
+    return sorted(names)
+
+
+def _commit_batches(due: list[DueFile]) -> Iterator[list[DueFile]]:
+    start = size = 0
+    for end, one in enumerate(due, 1):
+        size += one.file.size
+        if size >= COMMIT_BYTES or end - start == COMMIT_FILES or end == len(due):
+            yield due[start:end]
+            start, size = end, 0
+
+
+def _renamed(held: Deliveries, present: set[str]) -> list[str]:
+    """Files that are gone, whose very rows came in again under another name: moved, or compressed."""
+
+    def content(delivery: Delivery) -> frozenset[tuple[str, int]]:
+        return frozenset((day, tally.digest) for day, tally in delivery.days.items())
+
+    here: dict[frozenset[tuple[str, int]], str] = {}
+    for name, delivery in held.files.items():
+        if name in present and delivery.rows and here.setdefault(content(delivery), name) != name:
+            raise InputError(
+                f"{name} holds the same rows as {here[content(delivery)]}, so each would count twice. "
+                "Delete one of them, or narrow source.path, and run again."
+            )
+    return [name for name, delivery in held.files.items() if name not in present and content(delivery) in here]
+
+
+def _write(
+    warehouse: Warehouse, source: Source, held: Deliveries, due: list[DueFile], drop: list[str]
+) -> Deliveries:
+    """One Spark job and one commit: adds the due files' rows, in place of their old ones and `drop`'s."""
+    from py4j.protocol import Py4JJavaError
+    from pyspark.errors import PySparkException
+    from pyspark.sql.pandas.types import from_arrow_schema
+
+    session, events = spark.session(), warehouse.events
+    if Deliveries.of(events.snapshot()) != held:
+        raise ClickcrossError("A command that was killed has just committed to `events`. Run this one again.")
+    pieces = [piece for one in due for piece in one.pieces()]
+    after = held.model_copy(deep=True)
+    after.columns, after.receipts_due = merged_columns(held.columns, [one.log for one in due]), len(pieces)
+    for name in drop:
+        del after.files[name]
+    for file in (one.file for one in due):
+        reading = reading_of(source, file.day)
+        after.files[file.name] = Delivery(name=file.name, size=file.size, modified_ns=file.modified_ns, reading=reading)
+    sequence = events.next_sequence()
+    events.write_record(sequence, after.as_record())
+
+    receipts = events.record_path(sequence).with_suffix("")
+    job = IngestJob(source, pieces, _share_out(pieces), _job_columns(after, due), receipts, warehouse.rejects)
+    tasks = session.range(len(job.tasks), numPartitions=max(len(job.tasks), 1))
+    writer = tasks.mapInArrow(job, from_arrow_schema(job.schema)).write.format("delta").partitionBy(DAY)
+    writer = writer.options(txnAppId=APP_ID, txnVersion=sequence, mergeSchema=True)
+    # Statistics on every column cost a fifth of the write; these let a re-delivery skip other files' data.
+    writer = writer.option("delta.dataSkippingStatsColumns", FILE)
+    names = [*drop, *(one.file.name for one in due)]
+    if held.files.keys() & names:
+        # In hex, no file name can be mistaken for SQL.
+        listed = ", ".join(f"string(X'{name.encode().hex()}')" for name in names)
+        writer = writer.mode("overwrite").option("replaceWhere", f"{FILE} IN ({listed})")
+    else:
+        writer = writer.mode("append")
+    try:
+        with spark.reporting("Ingesting"):
+            writer.save(str(events.path))
+    except (PySparkException, Py4JJavaError):
+        job.raise_input_error()
+        raise
+    if events.snapshot().sequence != sequence:
+        raise ClickcrossError(f"delta-spark skipped the write to {events.path}.")
+    return _settled(warehouse)
+
+
+def _job_columns(after: Deliveries, due: list[DueFile]) -> pa.Schema:
+    types = {}
+    for field in (field for one in due for field in one.log.schema):
+        name, kind = find_column(field.name, after.columns) or field.name, text_type(field.type)
+        if str(kind) == after.columns[name]:
+            types[name] = kind
+    return pa.schema(types)
+
+
+def _share_out(pieces: list[Piece]) -> list[range]:
+    """Runs of neighbouring pieces of about equal size, so that many small files make few Delta files."""
+    ends = np.cumsum([piece.size + 1 for piece in pieces])
+    shares = np.linspace(0, ends[-1], 2 * spark.parallelism() + 1)[1:-1] if pieces else []
+    middles = ends - [(piece.size + 1) / 2 for piece in pieces]
+    edges = sorted({0, len(pieces), *np.searchsorted(middles, shares).tolist()})
+    return [range(start, end) for start, end in pairwise(edges)]
+
+
+def _settled(warehouse: Warehouse) -> Deliveries:
+    """Finishes what follows a commit to `events`, also for a command that was killed before it could."""
+    events = warehouse.events.snapshot()
+    held = Deliveries.of(events)
+    rejects = warehouse.rejects.snapshot()
+    wanted = {file.path: file for delivery in held.files.values() for file in delivery.rejects}
+    listed = set(rejects.files()[""])
+    if events.sequence and (wanted.keys() != listed or rejects.version < 0):
+        added = [file for path, file in wanted.items() if path not in listed]
+        warehouse.rejects.commit(REJECT_SCHEMA, added, listed - wanted.keys())
+    if events.record.get("receipts_due"):
+        warehouse.events.write_record(events.sequence, held.as_record())
+        warehouse.events.forget_records_before(events.sequence)
+    return held

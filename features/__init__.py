@@ -1,0 +1,1 @@
+"""What a feature is: reading, counting, fitting and encoding, as pure functions on Arrow."""

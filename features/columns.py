@@ -1,0 +1,50 @@
+"""Column names: how users' names are matched, and how they are stored in Delta."""
+
+import re
+from collections.abc import Iterable
+
+from clickcross.features.errors import InputError, suggestion
+
+DAY = "dt"
+LABEL = "_label"
+TIME = "_time"
+FILE = "_file"
+ROW = "_row"
+ORDER = "_order"
+ENCODING = "_encoding"
+
+# What identifies a row, in `events` and in `features` alike.
+STAMPS = (LABEL, TIME, FILE, ROW, ORDER)
+
+_UNSAFE = re.compile(r"\W|^_|^d(?=t$)", re.IGNORECASE)
+
+
+def stored_name(name: str) -> str:
+    """Percent-encodes what Delta forbids or we reserve; `urllib.parse.unquote` reverses it."""
+    return _UNSAFE.sub(lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), name)
+
+
+def name_key(name: str) -> str:
+    """Names match whatever their letter case, as they do in Delta, and their outer spaces."""
+    return name.strip().lower()
+
+
+def find_column(name: str, available: Iterable[str]) -> str | None:
+    key = name_key(name)
+    return next((column for column in available if name_key(column) == key), None)
+
+
+def require_column(name: str, available: list[str], where: str) -> str:
+    found = find_column(name, available)
+    if found is None:
+        raise InputError(f"There is no column {name!r} in {where}. {suggestion(name, available)}")
+    return found
+
+
+def first_repeat(names: Iterable[str]) -> str | None:
+    seen = set()
+    for name in names:
+        if name_key(name) in seen:
+            return name
+        seen.add(name_key(name))
+    return None

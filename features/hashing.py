@@ -1,0 +1,90 @@
+"""The hash behind ids and crosses. It is part of the stored format: docs/formats.md defines it."""
+
+import numba
+import numpy as np
+import pyarrow as pa
+
+kernel = numba.njit(cache=True, nogil=True)
+
+FNV_OFFSET = np.uint64(0xCBF29CE484222325)
+FNV_PRIME = np.uint64(0x100000001B3)
+
+
+@kernel
+def _mix(x: np.uint64) -> np.uint64:
+    """SplitMix64's finaliser: a bijection in which every bit affects every other."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+@kernel
+def _hash_slices(offsets: np.ndarray, data: np.ndarray) -> np.ndarray:
+    hashes = np.empty(len(offsets) - 1, np.uint64)
+    for row in range(len(hashes)):
+        state = FNV_OFFSET
+        for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            state = (state ^ data[at]) * FNV_PRIME
+        hashes[row] = _mix(state)
+    return hashes
+
+
+def hash_texts(texts: pa.Array) -> np.ndarray:
+    """One uint64 per string or binary value. The hash of a null is undefined."""
+    if len(texts) == 0:
+        return np.empty(0, np.uint64)
+    _, offsets, data = texts.cast(pa.binary()).buffers()
+    starts = np.frombuffer(offsets, np.int32, len(texts) + 1, texts.offset * 4)
+    return _hash_slices(_read_only(starts), _read_only(np.frombuffer(data or b"", np.uint8)))
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """Numba compiles apart for writable and read-only arrays; this leaves it one case."""
+    array.flags.writeable = False
+    return array
+
+
+def hash_text(text: str | bytes) -> np.uint64:
+    return hash_texts(pa.array([text], pa.binary()))[0]
+
+
+@kernel
+def absorb(states: np.ndarray, tokens: np.ndarray) -> None:
+    """Folds one token into each state, in place. The order of successive calls matters."""
+    for row in range(len(states)):
+        states[row] = _mix(states[row] ^ tokens[row])
+
+
+class HashIndex:
+    """Finds the position of a hash among known ones, by open addressing."""
+
+    def __init__(self, known: np.ndarray) -> None:
+        self._known = known
+        self._slots = np.full(1 << (2 * len(known)).bit_length(), -1, np.int32)
+        _place(self._slots, known)
+
+    def find(self, hashes: np.ndarray) -> np.ndarray:
+        """Positions as int32; an unknown hash gets the position after the last."""
+        return _find(self._slots, self._known, hashes)
+
+
+@kernel
+def _place(slots: np.ndarray, known: np.ndarray) -> None:
+    mask = len(slots) - 1
+    for position in range(len(known)):
+        slot = np.int64(known[position]) & mask
+        while slots[slot] >= 0:
+            slot = (slot + 1) & mask
+        slots[slot] = position
+
+
+@kernel
+def _find(slots: np.ndarray, known: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    mask = len(slots) - 1
+    positions = np.empty(len(hashes), np.int32)
+    for row in range(len(hashes)):
+        slot = np.int64(hashes[row]) & mask
+        while slots[slot] >= 0 and known[slots[slot]] != hashes[row]:
+            slot = (slot + 1) & mask
+        positions[row] = slots[slot] if slots[slot] >= 0 else len(known)
+    return positions

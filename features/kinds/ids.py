@@ -1,0 +1,53 @@
+"""Long-tail grouping: kept values are 0..K-1 by rank, all others share K, and missing is K+1."""
+
+from typing import Literal
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from pydantic import Field
+
+from clickcross.features.hashing import HashIndex, hash_text, hash_texts
+from clickcross.features.kinds.base import MISSING, TAIL, Encoder, Feature
+from clickcross.features.values import canonical_ids
+
+
+class Id(Feature):
+    type: Literal["id"] = "id"
+    min_count: int = Field(5, ge=1)
+    top_k: int = Field(1_000_000, ge=1, le=50_000_000)
+    rank_by: Literal["impressions", "clicks"] = "impressions"
+    # Being kept for a click or two would tell the model those rows' own labels.
+    min_clicks: int = Field(10, ge=1)
+
+    counted_as = "id"
+    refreshed_daily = True
+
+    @property
+    def uses_clicks(self) -> bool:
+        return self.rank_by == "clicks"
+
+    def counted_values(self, texts: pa.Array) -> pa.Array:
+        return canonical_ids(texts)
+
+    def fit(self, counts: pa.Table) -> pa.Array:
+        kept = pl.DataFrame(counts).drop_nulls("value").filter(pl.col("impressions") >= self.min_count)
+        if self.uses_clicks:
+            kept = kept.filter(pl.col("clicks") >= self.min_clicks)
+        ranked = kept.sort([self.rank_by, "value"], descending=[True, False]).head(self.top_k)
+        return ranked["value"].to_arrow().cast(pa.string())
+
+    def size(self, vocabulary: pa.Array) -> int:
+        return len(vocabulary) + 2
+
+    def encoder(self, vocabulary: pa.Array) -> Encoder:
+        kept = hash_texts(vocabulary)
+        index = HashIndex(kept)
+
+        def ids_of(texts: pa.Array) -> np.ndarray:
+            values = canonical_ids(texts)
+            ids = index.find(hash_texts(values))
+            ids[values.is_null().to_numpy(zero_copy_only=False)] = len(kept) + 1
+            return ids
+
+        return Encoder(ids_of, np.append(kept, [hash_text(TAIL), hash_text(MISSING)]))

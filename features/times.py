@@ -1,0 +1,79 @@
+"""Reading the time of an impression, and working out how a file spells it."""
+
+from datetime import UTC, datetime, timedelta
+
+import polars as pl
+import pyarrow as pa
+
+from clickcross.features.errors import InputError
+
+# Anything earlier is a zero, or a number in the wrong unit.
+EARLIEST = datetime(1990, 1, 1, tzinfo=UTC)
+CLOCK_SKEW = timedelta(hours=1)
+UTC_MICROS = pl.Datetime("us", "UTC")
+
+EPOCH_UNITS = {"epoch_s": 1e6, "epoch_ms": 1e3, "epoch_us": 1.0, "epoch_ns": 1e-3}
+CLOCKS = (" %H:%M:%S%.f", " %H:%M:%S%.f%#z", " %H:%M", " %H:%M%#z", "", " %I:%M:%S %p", " %I:%M %p")
+CALENDARS = {"iso": "%Y-%m-%d", "day_first": "%d-%m-%Y", "month_first": "%m-%d-%Y"}
+DIGIT_PATTERNS = {"%Y%m%d": 8, "%y%m%d%H": 8, "%Y%m%d%H": 10, "%Y%m%d%H%M": 12, "%Y%m%d%H%M%S": 14}
+NAMED_FORMATS = [*CALENDARS, *EPOCH_UNITS]
+
+
+def parse_times(texts: pa.Array, time_format: str, timezone: str) -> pl.Series:
+    """UTC times, null where unreadable. A time without an offset is in `timezone`."""
+    trimmed = pl.Series(texts).str.strip_chars()
+    if time_format in EPOCH_UNITS:
+        micros = trimmed.cast(pl.Float64, strict=False) * EPOCH_UNITS[time_format]
+        sane = micros.to_frame("t").select(pl.when(pl.col("t").is_between(0, 1e17)).then("t")).to_series()
+        return sane.round().cast(pl.Int64).cast(UTC_MICROS)
+    if time_format in CALENDARS:
+        return _parse_calendar(trimmed, CALENDARS[time_format], timezone)
+    if digits := DIGIT_PATTERNS.get(time_format):
+        trimmed = trimmed.str.extract(rf"^(\d{{{digits}}})(?:\.0+)?$")
+    return _strptime(trimmed, time_format, timezone)
+
+
+def _parse_calendar(texts: pl.Series, calendar: str, timezone: str) -> pl.Series:
+    times = _strptime(texts, calendar + CLOCKS[0], timezone)
+    if times.null_count() > texts.null_count():
+        texts = texts.str.replace(r"^(\d+)[-/.](\d+)[-/.](\d+)[Tt]?", "$1-$2-$3 ").str.strip_chars()
+        texts = texts.str.replace(r"\s*(?i:UTC|GMT|Z)$", "+00")
+    for clock in CLOCKS:
+        if times.null_count() > texts.null_count():
+            times = times.fill_null(_strptime(texts, calendar + clock, timezone))
+    return times
+
+
+def _strptime(texts: pl.Series, pattern: str, timezone: str) -> pl.Series:
+    if "%H" in pattern and "%M" not in pattern:
+        # Polars refuses hours without minutes.
+        texts, pattern = texts + ":00", pattern + ":%M"
+    times = texts.str.to_datetime(pattern, time_unit="us", strict=False)
+    if times.dtype != UTC_MICROS:
+        times = times.dt.replace_time_zone(timezone, ambiguous="earliest", non_existent="null")
+    return times.dt.convert_time_zone("UTC")
+
+
+def is_plausible(times: pl.Series) -> pl.Series:
+    return times.is_between(EARLIEST, datetime.now(UTC) + CLOCK_SKEW).fill_null(False)
+
+
+def detect_time_format(texts: pa.Array, timezone: str, where: str) -> str:
+    """The one format that reads these times; where two do and disagree, the user must choose."""
+    sample = texts.drop_null().unique()
+    readings = {name: parse_times(sample, name, timezone) for name in [*NAMED_FORMATS, *DIGIT_PATTERNS]}
+    fits = {name: int(is_plausible(times).sum()) for name, times in readings.items()}
+    most = max(fits.values())
+    best = [name for name, count in fits.items() if count == most]
+    example = f"such as {sample[0].as_py()!r}" if len(sample) else "which are all empty"
+    if most == 0:
+        raise InputError(
+            f"The times in {where}, {example}, do not read as dates between {EARLIEST.year} and now. "
+            "State their format as source.time_format (init: --time-format), such as '%d %b %Y %H:%M'."
+        )
+    if not all(readings[name].equals(readings[best[0]]) for name in best):
+        raise InputError(
+            f"The times in {where}, {example}, are ambiguous. "
+            f"Set source.time_format (init: --time-format) to one of: {', '.join(best)}."
+        )
+    return best[0]

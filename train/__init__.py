@@ -1,0 +1,1 @@
+"""Models, the training loop, the Petastorm stream, bundles and the scorer."""
