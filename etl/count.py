@@ -48,7 +48,10 @@ class Counted(NamedTuple):
             with pq.ParquetFile(path) as file:
                 for position in range(file.num_row_groups):
                     group = file.metadata.row_group(position)
-                    if [group.column(at).statistics.min for at in (0, 1)] == [self.column, self.feature.counted_as]:
+                    if [group.column(at).statistics.min for at in (0, 1)] == [
+                        self.column,
+                        self.feature.counted_as,
+                    ]:
                         yield file.read_row_group(position, COUNT_SCHEMA.names, use_threads=False)
 
 
@@ -67,7 +70,11 @@ def count(warehouse: Warehouse, events: Events, spec: Spec, days: Iterable[str])
     """Counts what these days lack, and returns the days that needed it."""
     counts = warehouse.counts.snapshot()
     built = counts.record.get("days", {})
-    stale = [day for day, was in built.items() if day not in events.days or was["events"] != events.days[day].fingerprint]
+    stale = [
+        day
+        for day, was in built.items()
+        if day not in events.days or was["events"] != events.days[day].fingerprint
+    ]
     built = {day: was for day, was in built.items() if day not in stale}
     wanted = {counted.key: counted for counted in counted_features(events, spec).values()}
     lacking = {}
@@ -93,10 +100,14 @@ def count(warehouse: Warehouse, events: Events, spec: Spec, days: Iterable[str])
 
 def _count_task(table: Table, task: CountTask) -> DataFile:
     path, rows, names = table.new_path(task.day), 0, ["column", "counted_as"]
-    with pq.ParquetWriter(table.path / path, FILE_SCHEMA, use_dictionary=names, write_statistics=names) as writer:
+    with pq.ParquetWriter(
+        table.path / path, FILE_SCHEMA, use_dictionary=names, write_statistics=names
+    ) as writer:
         for counted in task.columns:
             merged = merge_counts(counted.count(task.groups))
-            labels = [pa.repeat(text, merged.num_rows) for text in (counted.column, counted.feature.counted_as)]
-            writer.write_table(pa.table([*labels, *merged.columns], FILE_SCHEMA))
+            labels = [
+                pa.repeat(text, merged.num_rows) for text in (counted.column, counted.feature.counted_as)
+            ]
+            writer.write_table(pa.table([*labels, *merged.columns], schema=FILE_SCHEMA))
             rows += merged.num_rows
     return DataFile(path, rows)

@@ -35,7 +35,9 @@ def find_cut(events: Events, window: dict[str, Day], holdout: Holdout) -> Cut:
     if rows < MIN_ROWS:
         raise InputError(f"The training window holds {rows} rows, and a model needs at least {MIN_ROWS}.")
     if clicks in (0, rows):
-        raise InputError(f"Every label in the training window is {int(clicks > 0)}; a model needs both classes.")
+        raise InputError(
+            f"Every label in the training window is {int(clicks > 0)}; a model needs both classes."
+        )
     most = min(holdout.max_rows, ceil(holdout.max_share * rows))
     orders, labels = _newest(events, window, 2 * most)
     # The click rate comes from rows that no holdout could include, so its labels cannot move the cut.

@@ -35,7 +35,9 @@ class SourcePath:
         literal = (base / self._pattern).exists()
         tokens = [self._pattern] if literal else re.split(r"(\*\*/|\*\*|\*|\?|\{date\})", self._pattern)
         self._glob = [token if token in GLOB_TOKENS and not literal else escape(token) for token in tokens]
-        spelled = "".join(re.escape(token) if literal else GLOB_TOKENS.get(token, re.escape(token)) for token in tokens)
+        spelled = "".join(
+            re.escape(token) if literal else GLOB_TOKENS.get(token, re.escape(token)) for token in tokens
+        )
         self._regex = re.compile(".*" if self._pattern == "." else f"{spelled}(?:/.*)?", re.DOTALL)
 
     def covers(self, name: str) -> bool:
@@ -63,7 +65,9 @@ class SourcePath:
         if skip and path.resolve() == skip.resolve():
             return []
         if (path / "_delta_log").exists():
-            raise InputError(f"{path} is a Delta table, which cannot be a source: its folder holds deleted rows too.")
+            raise InputError(
+                f"{path} is a Delta table, which cannot be a source: its folder holds deleted rows too."
+            )
         children = (os.path.normpath(Path(name, child.name)) for child in path.iterdir())
         return [log for child in children for log in self._logs_at(child, skip)]
 

@@ -36,7 +36,9 @@ class EncodeJob(NamedTuple):
     schema: pa.Schema
 
 
-def encode(warehouse: Warehouse, events: Events, spec: Spec, encoding_id: str, days: Iterable[str]) -> list[str]:
+def encode(
+    warehouse: Warehouse, events: Events, spec: Spec, encoding_id: str, days: Iterable[str]
+) -> list[str]:
     """Brings these days under the encoding, and returns those that needed it."""
     features = warehouse.features.snapshot()
     built = features.record.get("days", {})
@@ -50,7 +52,9 @@ def encode(warehouse: Warehouse, events: Events, spec: Spec, encoding_id: str, d
     names = [find_column(name, features.columns) or name for name in map(stored_name, spec.fields)]
     stamps = [STAMP_SCHEMA.field(name) for name in STAMPS]
     schema = pa.schema([*stamps, (ENCODING, pa.string()), *((name, pa.int32()) for name in names)])
-    job = EncodeJob(warehouse.features, warehouse.encoding_folder(encoding_id), events.stored_columns(spec), schema)
+    job = EncodeJob(
+        warehouse.features, warehouse.encoding_folder(encoding_id), events.stored_columns(spec), schema
+    )
     written = spark.run_tasks("Encoding", partial(_encode_task, job), list(_tasks(events, due)))
     files = features.files()
     record = {"days": {day: was for day, was in built.items() if day not in gone} | wanted}
@@ -90,5 +94,5 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> DataFile:
             read = group.read(STAMPS, coded=list(job.columns.values()))
             ids = encoding.encode({column: read[stored] for column, stored in job.columns.items()})
             columns = [*(read[name] for name in STAMPS), pa.repeat(encoding.id, group.rows), *ids.values()]
-            writer.write_table(pa.table(columns, job.schema), ROW_GROUP_ROWS)
+            writer.write_table(pa.table(columns, schema=job.schema), ROW_GROUP_ROWS)
     return DataFile(path, sum(group.rows for group in task.groups))

@@ -23,7 +23,9 @@ class Events:
         known = [day for day in self.days if until is None or day <= str(until)]
         if not known:
             if self.days:
-                raise InputError(f"There are no events up to {until}: the first day is {next(iter(self.days))}.")
+                raise InputError(
+                    f"There are no events up to {until}: the first day is {next(iter(self.days))}."
+                )
             if self.deliveries.files:
                 raise InputError("The log files hold no rows.")
             raise InputError("The warehouse holds no events yet. Run `clickcross ingest` first.")

@@ -41,7 +41,12 @@ class FitInputs(NamedTuple):
 
 
 def fit(
-    warehouse: Warehouse, events: Events, spec: Spec, window: dict[str, Day], holdout: Holdout, refit: bool = False
+    warehouse: Warehouse,
+    events: Events,
+    spec: Spec,
+    window: dict[str, Day],
+    holdout: Holdout,
+    refit: bool = False,
 ) -> str:
     """The id of the window's encoding, which becomes the current one."""
     vocabulary = warehouse.vocabulary.snapshot()
@@ -74,7 +79,9 @@ def fit(
             encoding.save(draft)
         added = [DataFile(f"{folder.name}/{VOCABULARY_FILE}", sum(map(len, encoding.vocabularies.values())))]
     schema = VOCABULARY_SCHEMA.append(pa.field("encoding", pa.string()))
-    warehouse.vocabulary.commit(schema, added, [], {"current": encoding.id, "inputs": inputs, "boundaries": basis})
+    warehouse.vocabulary.commit(
+        schema, added, [], {"current": encoding.id, "inputs": inputs, "boundaries": basis}
+    )
     return encoding.id
 
 
@@ -88,7 +95,9 @@ def _lasting_vocabularies(previous: Encoding, spec: Spec) -> dict[str, pa.Array]
     return {
         name: previous.vocabularies[name]
         for name, feature in spec.features.items()
-        if not feature.refreshed_daily and previous.spec.features.get(name) == feature and previous.vocabularies[name]
+        if not feature.refreshed_daily
+        and previous.spec.features.get(name) == feature
+        and previous.vocabularies[name]
     }
 
 
@@ -96,9 +105,14 @@ def _fitted(warehouse: Warehouse, features: dict[str, Counted], shared: FitInput
     scratch = warehouse.vocabulary.path / "_fitting"
     scratch.mkdir(parents=True, exist_ok=True)
     try:
-        tasks = [FitTask(name, counted, scratch / f"{at}.arrow") for at, (name, counted) in enumerate(features.items())]
+        tasks = [
+            FitTask(name, counted, scratch / f"{at}.arrow")
+            for at, (name, counted) in enumerate(features.items())
+        ]
         spark.run_tasks("Fitting", partial(_fit_task, shared), tasks)
-        return {task.name: feather.read_table(task.out, memory_map=False)[0].combine_chunks() for task in tasks}
+        return {
+            task.name: feather.read_table(task.out, memory_map=False)[0].combine_chunks() for task in tasks
+        }
     finally:
         shutil.rmtree(scratch)
 

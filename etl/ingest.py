@@ -55,7 +55,9 @@ def ingest(
     read = [held.files[one.file.name] for one in due]
     for delivery in read:
         if delivery.rejected:
-            log.warning("%s: %d bad rows went to %s.", delivery.name, delivery.rejected, warehouse.rejects.path)
+            log.warning(
+                "%s: %d bad rows went to %s.", delivery.name, delivery.rejected, warehouse.rejects.path
+            )
     days = sorted({day for delivery in read for day in delivery.days})
     return Ingested(len(read), sum(one.rows for one in read), sum(one.rejected for one in read), days)
 
@@ -94,7 +96,9 @@ def _renamed(held: Deliveries, present: set[str]) -> list[str]:
                 f"{name} holds the same rows as {here[content(delivery)]}, so each would count twice. "
                 "Delete one of them, or narrow source.path, and run again."
             )
-    return [name for name, delivery in held.files.items() if name not in present and content(delivery) in here]
+    return [
+        name for name, delivery in held.files.items() if name not in present and content(delivery) in here
+    ]
 
 
 def _write(
@@ -115,7 +119,9 @@ def _write(
         del after.files[name]
     for file in (one.file for one in due):
         reading = reading_of(source, file.day)
-        after.files[file.name] = Delivery(name=file.name, size=file.size, modified_ns=file.modified_ns, reading=reading)
+        after.files[file.name] = Delivery(
+            name=file.name, size=file.size, modified_ns=file.modified_ns, reading=reading
+        )
     sequence = events.next_sequence()
     events.write_record(sequence, after.as_record())
 

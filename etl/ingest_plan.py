@@ -59,7 +59,9 @@ def due_files(
         for column in filter(None, [source.label, source.time]):
             log.require(column)
     if not source.header:
-        _require_same_width(logs, held if len(due) < len(held.files.keys() | {file.name for file in found}) else None)
+        _require_same_width(
+            logs, held if len(due) < len(held.files.keys() | {file.name for file in found}) else None
+        )
     columns = list(merged_columns(held.columns, logs))
     for column in needed if columns else ():
         require_column(column, columns, str(logs[0].path) if len(logs) == 1 else "the logs")
@@ -72,7 +74,9 @@ def merged_columns(known: dict[str, str], logs: Sequence[LogFile]) -> dict[str, 
         for field in log.schema:
             name, kind = find_column(field.name, columns) or field.name, str(text_type(field.type))
             if columns.setdefault(name, kind) != kind and not pa.types.is_null(field.type):
-                raise InputError(f"The column {name!r} is {kind} in {log.path}, but {columns[name]} in other files.")
+                raise InputError(
+                    f"The column {name!r} is {kind} in {log.path}, but {columns[name]} in other files."
+                )
     return columns
 
 
@@ -82,7 +86,9 @@ def _require_same_width(logs: Sequence[LogFile], held: Deliveries | None) -> Non
     for log in (log for log in logs if log.layout):
         widths.append(len(log.columns))
         if widths[-1] != widths[0]:
-            raise InputError(f"{log.path} has no header and {widths[-1]} columns, but the other logs have {widths[0]}.")
+            raise InputError(
+                f"{log.path} has no header and {widths[-1]} columns, but the other logs have {widths[0]}."
+            )
 
 
 def require_covered(held: Deliveries, path: SourcePath) -> None:

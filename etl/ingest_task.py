@@ -49,7 +49,9 @@ class IngestJob:
 
     @property
     def schema(self) -> pa.Schema:
-        return pa.schema([*(field.with_name(stored_name(field.name)) for field in self.columns), *STAMP_SCHEMA])
+        return pa.schema(
+            [*(field.with_name(stored_name(field.name)) for field in self.columns), *STAMP_SCHEMA]
+        )
 
     def __call__(self, task_numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         try:
@@ -79,8 +81,10 @@ class IngestJob:
         for batch, stamps in stamper.events(reject, piece.row_groups, piece.first_row):
             receipt.add(Receipt(name=piece.name, days=_tallies(batch, stamps)))
             own = dict(zip(map(name_key, batch.schema.names), batch.columns, strict=True))
-            columns = [own.get(name_key(field.name)) or pa.nulls(len(batch), field.type) for field in self.columns]
-            yield pa.record_batch([*columns, *stamps.columns], schema)
+            columns = [
+                own.get(name_key(field.name)) or pa.nulls(len(batch), field.type) for field in self.columns
+            ]
+            yield pa.record_batch([*columns, *stamps.columns], schema=schema)
         stamper.require_few_rejects()
         self._store(rejected, receipt)
         write_text(self.receipts / f"{number}.json", receipt.model_dump_json())
@@ -99,7 +103,9 @@ def _tallies(batch: pa.RecordBatch, stamps: pa.RecordBatch) -> dict[str, Tally]:
     distinct, which = np.unique(days, return_inverse=True)
     sums = np.zeros(len(distinct), np.uint64)
     np.add.at(sums, which, digests)
-    tallied = zip(distinct.tolist(), np.bincount(which), np.bincount(which, labels), sums.tolist(), strict=True)
+    tallied = zip(
+        distinct.tolist(), np.bincount(which), np.bincount(which, labels), sums.tolist(), strict=True
+    )
     return {
         str(UNDATED + timedelta(day)): Tally(rows=int(rows), clicks=int(clicks), digest=digest)
         for day, rows, clicks, digest in tallied

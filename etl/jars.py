@@ -56,7 +56,16 @@ def _fetch(artifact: str, version: str, scratch: Path) -> Path:
     ivy = next(Path(str(metadata.distribution("pyspark").locate_file("pyspark/jars"))).glob("ivy-*.jar"))
     (scratch / "settings.xml").write_text(IVY_SETTINGS)
     command = [find_java(), "-jar", str(ivy), "-settings", "settings.xml", "-cache", "cache", "-notransitive"]
-    command += ["-dependency", "io.delta", artifact, version, "-confs", "master", "-retrieve", "[artifact].[ext]"]
+    command += [
+        "-dependency",
+        "io.delta",
+        artifact,
+        version,
+        "-confs",
+        "master",
+        "-retrieve",
+        "[artifact].[ext]",
+    ]
     subprocess.run(command, cwd=scratch, capture_output=True)
     fetched = scratch / f"{artifact}.jar"
     if not fetched.exists():

@@ -120,7 +120,10 @@ def reporting(title: str) -> Iterator[None]:
         while not finished.wait(0.5):
             jobs = filter(None, map(tracker.getJobInfo, tracker.getJobIdsForGroup(group)))
             stages = [stage for job in jobs for stage in map(tracker.getStageInfo, job.stageIds) if stage]
-            done, total = sum(stage.numCompletedTasks for stage in stages), sum(stage.numTasks for stage in stages)
+            done, total = (
+                sum(stage.numCompletedTasks for stage in stages),
+                sum(stage.numTasks for stage in stages),
+            )
             progress.report(title, done, total + 1)
 
     context.setJobGroup(group, title)

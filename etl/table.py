@@ -81,13 +81,17 @@ class Table:
             properties = CommitProperties(app_transactions=[Transaction(APP_ID, sequence)])
         now = time.time_ns() // 1_000_000
         actions: list[AddAction | RemoveAction] = [
-            RemoveAction(path=path, data_change=True, deletion_timestamp=now, partition_values=self._values(path))
+            RemoveAction(
+                path=path, data_change=True, deletion_timestamp=now, partition_values=self._values(path)
+            )
             for path in remove
         ]
         for file in add:
             size, stats = (self.path / file.path).stat().st_size, json.dumps({"numRecords": file.rows})
             actions.append(AddAction(file.path, size, self._values(file.path), now, True, stats))
-        delta.create_write_transaction(actions, "append", delta.schema(), partitions, commit_properties=properties)
+        delta.create_write_transaction(
+            actions, "append", delta.schema(), partitions, commit_properties=properties
+        )
         self.forget_records_before(sequence)
 
     def _values(self, path: str) -> dict[str, str]:
@@ -103,7 +107,9 @@ class Snapshot:
         self._delta = DeltaTable(table.path) if exists else None
         self.version = self._delta.version() if self._delta else -1
         self.sequence = (self._delta and self._delta.transaction_version(APP_ID)) or 0
-        self.record: Record = json.loads(table.record_path(self.sequence).read_bytes()) if self.sequence else {}
+        self.record: Record = (
+            json.loads(table.record_path(self.sequence).read_bytes()) if self.sequence else {}
+        )
 
     @property
     def columns(self) -> list[str]:

@@ -55,7 +55,9 @@ class Warehouse:
         ours = [self.events, self.rejects, self.counts, self.vocabulary, self.features]
         taken = [path.name for path in [self.models, *(table.path for table in ours)] if path.exists()]
         if taken and not self._marker.exists():
-            raise InputError(f"{self.path} is no clickcross warehouse, yet it holds {taken[0]!r}. Choose another folder.")
+            raise InputError(
+                f"{self.path} is no clickcross warehouse, yet it holds {taken[0]!r}. Choose another folder."
+            )
         try:
             write_text(self._marker, json.dumps({"format": FORMAT}))
         except OSError as error:

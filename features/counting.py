@@ -18,7 +18,9 @@ def count_values(feature: Feature, column: pa.Array, labels: np.ndarray) -> pa.T
     """One batch's counts. A value may repeat until `merge_counts`; missing is the null value."""
     texts, codes = Distinct.of(column)
     tally = np.bincount(codes * 2 + labels, minlength=2 * len(texts)).reshape(-1, 2)
-    return pa.table([feature.counted_values(texts), tally[:, 0] + tally[:, 1], tally[:, 1]], COUNT_SCHEMA)
+    return pa.table(
+        [feature.counted_values(texts), tally[:, 0] + tally[:, 1], tally[:, 1]], schema=COUNT_SCHEMA
+    )
 
 
 def merge_counts(parts: Iterable[pa.Table]) -> pa.Table:
@@ -34,7 +36,7 @@ def merge_counts(parts: Iterable[pa.Table]) -> pa.Table:
 def without_clicks(counts: pa.Table) -> pa.Table:
     """The part that, merged with others, takes back these rows' clicks and leaves their impressions."""
     clicks = counts["clicks"].to_numpy()
-    return pa.table([counts["value"], np.zeros_like(clicks), -clicks], COUNT_SCHEMA)
+    return pa.table([counts["value"], np.zeros_like(clicks), -clicks], schema=COUNT_SCHEMA)
 
 
 def _summed(parts: list[pa.Table]) -> pa.Table:

@@ -23,6 +23,8 @@ def row_digests(batch: pa.RecordBatch, stamps: Sequence[np.ndarray]) -> np.ndarr
         absorb(states, stamp.astype(np.uint64))
     for name in names:
         column = batch[name]
-        texts = pa.array(map(repr, column.tolist()), pa.string()) if pa.types.is_nested(column.type) else column
+        texts = (
+            pa.array(map(repr, column.tolist()), pa.string()) if pa.types.is_nested(column.type) else column
+        )
         absorb(states, hash_texts(texts))
     return states

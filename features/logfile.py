@@ -1,5 +1,6 @@
 """Reading a log file. `init`, the ingest tasks and `score` all read through here, so they cannot disagree."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -76,10 +77,20 @@ class LogFile:
                 yield from self._delimited(self.layout, on_malformed)
 
     def _delimited(self, layout: Layout, on_malformed: OnMalformed) -> Iterator[pa.RecordBatch]:
+        malformed: deque[csv.InvalidRow] = deque()
+
         def skip(row: csv.InvalidRow) -> str:
-            if row.text.replace(layout.separator, "").strip():
-                on_malformed(row.text, f"the row has {row.actual_columns} fields, not {row.expected_columns}")
+            # Arrow would swallow an error raised here, so these are handed over between batches.
+            malformed.append(row)
             return "skip"
+
+        def hand_over() -> None:
+            while malformed:
+                row = malformed.popleft()
+                if row.text.replace(layout.separator, "").strip():
+                    on_malformed(
+                        row.text, f"the row has {row.actual_columns} fields, not {row.expected_columns}"
+                    )
 
         with _text_stream(self.path, self.encoding) as stream:
             if len(stream.read(layout.skip + 1)) <= layout.skip:
@@ -89,12 +100,16 @@ class LogFile:
             reader = csv.open_csv(
                 stream,
                 csv.ReadOptions(column_names=self.columns, block_size=BLOCK_BYTES, use_threads=False),
-                csv.ParseOptions(layout.separator, newlines_in_values=True, invalid_row_handler=skip),
+                csv.ParseOptions(
+                    delimiter=layout.separator, newlines_in_values=True, invalid_row_handler=skip
+                ),
                 csv.ConvertOptions(column_types=self.schema, null_values=[""], strings_can_be_null=True),
             )
             for batch in reader:
+                hand_over()
                 self._refuse_swallowed_rows(batch, layout.separator)
                 yield _without_empty_rows(batch)
+            hand_over()
 
     def _refuse_swallowed_rows(self, batch: pa.RecordBatch, separator: str) -> None:
         """A quote that is never closed turns the rows after it into one value."""

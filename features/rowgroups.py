@@ -39,7 +39,9 @@ def row_groups(paths: Iterable[str]) -> list[RowGroup]:
         for position in range(metadata.num_row_groups):
             group = metadata.row_group(position)
             if group.num_rows:
-                file, row, order = (group.column(leaves.index(name)).statistics for name in (FILE, ROW, ORDER))
+                file, row, order = (
+                    group.column(leaves.index(name)).statistics for name in (FILE, ROW, ORDER)
+                )
                 place = (file.min, file.max, row.min)
                 placed.append((place, RowGroup(path, position, group.num_rows, order.min, order.max)))
     return [group for _, group in sorted(placed)]

@@ -26,7 +26,9 @@ class Cross(Settings):
 
 
 class Spec(Settings):
-    features: dict[str, Annotated[SerializeAsAny[Feature], BeforeValidator(_of_its_kind)]] = Field(min_length=1)
+    features: dict[str, Annotated[SerializeAsAny[Feature], BeforeValidator(_of_its_kind)]] = Field(
+        min_length=1
+    )
     crosses: dict[str, Cross] = {}
 
     @model_validator(mode="after")

@@ -80,7 +80,9 @@ class Stamper:
         times, days, millis, timely = self._times(batch)
         rows = np.arange(first_row, first_row + count)
         order = row_order(millis, Path(self._name).name, rows)
-        stamps = pa.record_batch([labels, times, pa.repeat(self._name, count), rows, order, days], STAMP_SCHEMA)
+        stamps = pa.record_batch(
+            [labels, times, pa.repeat(self._name, count), rows, order, days], schema=STAMP_SCHEMA
+        )
         good = (labels >= 0) & timely
         self.accepted += int(good.sum())
         if good.all():
@@ -103,7 +105,12 @@ class Stamper:
         plausible = is_plausible(times)
         times = times.set(~plausible, None)
         days = times.dt.convert_time_zone(zone).dt.date()
-        return times.to_arrow(), days.to_arrow(), times.dt.epoch("ms").fill_null(0).to_numpy(), plausible.to_numpy()
+        return (
+            times.to_arrow(),
+            days.to_arrow(),
+            times.dt.epoch("ms").fill_null(0).to_numpy(),
+            plausible.to_numpy(),
+        )
 
     def _row_speller(self) -> Callable[[dict[str, str | None]], str]:
         if self._log.layout is None:

@@ -1,15 +1,36 @@
 """From a raw column to ids and numbers. Every value passes through text, so its file's type cannot matter."""
 
-from typing import NamedTuple
+from collections.abc import Sized
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from clickcross.features.errors import InputError
+
 NULL = pa.scalar(None, pa.string())
 BOOLEANS = pa.array(["True", "TRUE", "False", "FALSE"])
 NO_NUMBER = ["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]
+
+
+def column_of(values: Any) -> pa.Array:
+    """An Arrow array from a data frame's column or a list, even one that mixes numbers and text."""
+    if isinstance(values, str | bytes) or not isinstance(values, Sized):
+        raise InputError(f"A column must be a list of values, not {values!r}. Put a single record in a list.")
+    try:
+        column = (
+            values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
+        )
+    except (pa.ArrowException, OverflowError):
+        return pa.concat_arrays([_cell_as_text(value) for value in values])
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def _cell_as_text(value: object) -> pa.Array:
+    # Arrow has no integers beyond 64 bits.
+    return as_text(pa.array([str(value) if type(value) is int else value], from_pandas=True))
 
 
 def as_text(column: pa.Array) -> pa.Array:
@@ -22,7 +43,9 @@ def as_text(column: pa.Array) -> pa.Array:
     if pa.types.is_floating(kind):
         return _floats_as_text(column)
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind):
-        return pa.array([None if raw is None else _bytes_as_text(raw) for raw in column.tolist()], pa.string())
+        return pa.array(
+            [None if raw is None else _bytes_as_text(raw) for raw in column.tolist()], pa.string()
+        )
     return column.cast(text_type(kind))
 
 

@@ -30,6 +30,8 @@ class Feature(Settings, ABC):
     counted_as: ClassVar[str]
     # Whether each run fits the vocabulary anew, or keeps it for as long as it can.
     refreshed_daily: ClassVar[bool]
+    # Whether `check` has anything to check.
+    can_refuse: ClassVar[bool] = False
 
     @property
     def uses_clicks(self) -> bool:

@@ -22,6 +22,7 @@ class Bucket(Feature):
 
     counted_as = "number"
     refreshed_daily = False
+    can_refuse = True
 
     def counted_values(self, texts: pa.Array) -> pa.Array:
         numbers, unreadable = parse_numbers(texts)
@@ -58,7 +59,9 @@ class Bucket(Feature):
             ids[np.isnan(numbers)] = len(boundaries) + 1
             return ids
 
-        return Encoder(ids_of, np.concatenate([[hash_text("-inf")], hash_texts(vocabulary), [hash_text(MISSING)]]))
+        return Encoder(
+            ids_of, np.concatenate([[hash_text("-inf")], hash_texts(vocabulary), [hash_text(MISSING)]])
+        )
 
 
 def on_grid(numbers: np.ndarray) -> np.ndarray:
@@ -67,7 +70,9 @@ def on_grid(numbers: np.ndarray) -> np.ndarray:
         places = np.clip(SIGNIFICANT_DIGITS - 1 - np.floor(np.log10(np.abs(numbers))), -300, 300)
         # Positive powers of ten are exact in binary and negative ones are not.
         scale = 10.0 ** np.abs(places)
-        return np.where(places >= 0, np.round(numbers * scale) / scale, np.round(numbers / scale) * scale) + 0.0
+        return (
+            np.where(places >= 0, np.round(numbers * scale) / scale, np.round(numbers / scale) * scale) + 0.0
+        )
 
 
 def _bucket_starts(impressions: np.ndarray, buckets: int) -> list[int]:

@@ -1,0 +1,157 @@
+"""The config file: reading it, overriding it, and saying plainly what is wrong with it."""
+
+from collections.abc import Hashable, Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import PrivateAttr, ValidationError, model_validator
+
+from clickcross.etl.cut import Holdout
+from clickcross.etl.discovery import SourcePath
+from clickcross.etl.warehouse import Warehouse
+from clickcross.features.columns import find_column
+from clickcross.features.errors import InputError, require_format, suggestion
+from clickcross.features.source import Source
+from clickcross.features.spec import Spec
+from clickcross.train.settings import ModelSettings, TrainSettings
+
+FORMAT = 1
+
+
+class Config(Spec):
+    format: int = FORMAT
+    warehouse: str = "./warehouse"
+    source: Source
+    model: ModelSettings = ModelSettings()
+    train: TrainSettings = TrainSettings()
+    holdout: Holdout = Holdout()
+
+    # What relative paths are relative to.
+    _base: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @model_validator(mode="after")
+    def _consistent_sections(self) -> Self:
+        if find_column(self.source.label, self.columns):
+            raise ValueError(f"the label {self.source.label!r} cannot be a feature too.")
+        for side, names in (("wide", self.model.wide), ("deep", self.model.deep)):
+            for name in names or ():
+                if name not in self.fields:
+                    raise ValueError(
+                        f"model.{side}: {name!r} is no feature or cross. {suggestion(name, self.fields)}"
+                    )
+        for where, path in (("warehouse", self.warehouse), ("source.path", self.source.path)):
+            if "://" in path:
+                raise ValueError(f"{where}: {path!r} is a URL, and only local paths are supported.")
+        return self
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(features=self.features, crosses=self.crosses)
+
+    def open_warehouse(self) -> Warehouse:
+        return Warehouse((self._base / Path(self.warehouse).expanduser()).resolve())
+
+    def source_path(self) -> SourcePath:
+        return SourcePath(self.source.path, self._base)
+
+    def with_values(self, values: dict[str, Any]) -> "Config":
+        """A copy with these dotted keys set; a value of None leaves its key alone."""
+        data = self.model_dump()
+        for key, value in values.items():
+            if value is not None:
+                _assign(data, key, value)
+        return validated(data, self._base, "The options")
+
+
+ConfigLike = Config | str | Path
+
+
+def load_config(config: ConfigLike = "clickcross.yaml", overrides: Iterable[str] = ()) -> Config:
+    """Reads a config file, and applies overrides of the form `train.window=14d`."""
+    if isinstance(config, Config):
+        data, base, where = config.model_dump(), config._base, "The config"
+    else:
+        path = Path(config)
+        data, base, where = _read(path), path.absolute().parent, str(path)
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise InputError(f"--set takes key=value, as in train.window=14d, not {override!r}.")
+        _assign(data, key.strip(), _parse(value, f"--set {key}"))
+    if isinstance(data.get("format"), int):
+        require_format(where, data["format"], FORMAT)
+    # A section whose entries are all commented out.
+    return validated({key: value for key, value in data.items() if value is not None}, base, where)
+
+
+def validated(data: dict[str, Any], base: Path, where: str) -> Config:
+    try:
+        config = Config.model_validate(data)
+    except ValidationError as error:
+        raise InputError(f"{where}: {explain(error)}") from None
+    config._base = base
+    return config
+
+
+def explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    # Pydantic names each alternative of a union as if it were a key.
+    place = ".".join(str(part) for part in first["loc"] if "[" not in str(part) and part != "constrained-int")
+    if first["type"] == "missing":
+        return f"{place} is missing."
+    if first["type"] == "value_error":
+        problem = first["msg"].removeprefix("Value error, ")
+    else:
+        problem = f"{first['msg'].replace('Input should', 'it should')}, not {first['input']!r}."
+    return f"{place}: {problem}" if place else problem
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """Keys are names: `no` is not false and 007 is not 7. YAML would also drop a repeated one silently."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                key.tag = "tag:yaml.org,2002:str"
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value!r} appears twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}{line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{where}: not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        data = _parse(path.read_bytes(), str(path))
+    except FileNotFoundError:
+        raise InputError(
+            f"There is no config file {path}. Write one with `clickcross init`, or name one with -c."
+        ) from None
+    except OSError as error:
+        raise InputError(f"The config file {path} cannot be read: {error.strerror}.") from None
+    if not isinstance(data, dict):
+        raise InputError(f"{path} is no config: it should hold the sections source and features.")
+    return data
+
+
+def _assign(data: dict[str, Any], dotted: str, value: Any) -> None:
+    *sections, key = dotted.split(".")
+    for section in sections:
+        if data.get(section) is None:
+            data[section] = {}
+        data = data[section]
+        if not isinstance(data, dict):
+            raise InputError(f"{dotted} cannot be set: {section} is a value, not a section.")
+    data[key] = value

@@ -1,0 +1,152 @@
+"""`score`: a file's rows, in order, with a column of click probabilities."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from clickcross.features import progress
+from clickcross.features.columns import find_column
+from clickcross.features.counting import count_values, merge_counts
+from clickcross.features.errors import InputError
+from clickcross.features.files import atomically
+from clickcross.features.labels import SPELLINGS
+from clickcross.features.logfile import COMPRESSIONS, LogFile, OnMalformed
+from clickcross.features.source import Source
+from clickcross.features.values import as_text, canonical_ids
+from clickcross.jobs.config import ConfigLike, load_config
+from clickcross.train.bundle import MANIFEST_FILE
+from clickcross.train.registry import Registry
+from clickcross.train.scorer import Scorer
+
+SCORE = "p_click"
+SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
+
+
+@dataclass(frozen=True)
+class Scored:
+    model_id: str
+    rows: int
+    out: Path
+    seconds: dict[str, float]
+
+
+def score(
+    file: str | Path,
+    out: str | Path,
+    *,
+    model: str | Path | None = None,
+    config: ConfigLike = "clickcross.yaml",
+) -> Scored:
+    """Scores with the champion, a model id, or a bundle's folder, which needs no config."""
+    file, out, rows, seconds = Path(file), Path(out), 0, dict[str, float]()
+    if out.resolve() == file.resolve() or out.is_dir():
+        raise InputError(
+            f"--out must name a new file, and {out} is {'a folder' if out.is_dir() else 'the input'}."
+        )
+    with progress.timed(seconds, "score"):
+        scorer = Scorer(_bundle(model, config))
+        log = _open(file, scorer)
+        if find_column(SCORE, log.columns):
+            raise InputError(f"{file} has a column {SCORE!r} already.")
+        spec = scorer.encoding.spec
+        # Counted as in training, so that a column of the wrong kind is refused here too.
+        counts = {name: merge_counts([]) for name, feature in spec.features.items() if feature.can_refuse}
+        with _writer(out, log.schema.append(pa.field(SCORE, pa.float32()))) as write:
+            for batch in log.batches(on_malformed=_refusal(file)):
+                columns = scorer.raw_columns(batch)
+                for name, so_far in counts.items():
+                    part = count_values(
+                        spec.features[name], columns[spec.column_of(name)], np.zeros(len(batch), int)
+                    )
+                    counts[name] = merge_counts([so_far, part])
+                write(batch.append_column(SCORE, pa.array(scorer.predict(columns))))
+                rows += batch.num_rows
+                progress.report("Scoring", rows, 0)
+            for name, counted in counts.items():
+                spec.features[name].check(counted, f"column {spec.column_of(name)!r} of {file}")
+        progress.report("Scoring", 1, 1)
+    return Scored(scorer.manifest.id, rows, out, seconds)
+
+
+def names_a_bundle(model: str | Path | None) -> bool:
+    return model is not None and (Path(model, MANIFEST_FILE).exists() or len(Path(model).parts) > 1)
+
+
+def _bundle(model: str | Path | None, config: ConfigLike) -> Path:
+    if model is not None and names_a_bundle(model):
+        return Path(model)
+    return Registry(load_config(config).open_warehouse().models).folder(model and str(model))
+
+
+def _refusal(file: Path) -> OnMalformed:
+    def refuse(text: str, reason: str) -> None:
+        raise InputError(f"{file} cannot be scored row for row: {reason}, in: {text[:200]!r}")
+
+    return refuse
+
+
+def _open(file: Path, scorer: Scorer) -> LogFile:
+    """Reads the file as the model's own logs were read, but takes a header wherever there is one."""
+    source = Source.model_validate(scorer.manifest.config["source"])
+    log = LogFile.open(file, source.model_copy(update={"header": True}), scorer.columns)
+    if (
+        not source.header
+        and log.layout
+        and not any(find_column(name, log.columns) for name in scorer.columns)
+    ):
+        log = _named_by_position(LogFile.open(file, source, []), scorer.manifest.columns, source.label)
+    for column in scorer.columns:
+        log.require(column)
+    return log
+
+
+def _named_by_position(log: LogFile, trained_on: list[str], label: str) -> LogFile:
+    """Rows to score often lack the label, which moves every column after it."""
+    if len(log.columns) == len(trained_on):
+        return log
+    without_label = [name for name in trained_on if not find_column(label, [name])]
+    at = trained_on.index(find_column(label, trained_on) or label)
+    if len(log.columns) == len(without_label):
+        first = next(log.batches(_refusal(log.path)))
+        looks_like_label = (
+            at < len(log.columns) and set(canonical_ids(first[at]).tolist()) <= SPELLINGS.keys()
+        )
+        if not looks_like_label:
+            return replace(log, schema=pa.schema([(name, pa.string()) for name in without_label]))
+    raise InputError(
+        f"{log.path} has no header and {len(log.columns)} columns, but the model's logs had {len(trained_on)}, "
+        f"and it is not clear which are which. Add a header line ({', '.join(trained_on[:3])}, ...)."
+    )
+
+
+@contextmanager
+def _writer(out: Path, schema: pa.Schema) -> Iterator[Callable[[pa.RecordBatch], None]]:
+    """The format follows the name. The file appears only once it is whole."""
+    compression = COMPRESSIONS.get(out.suffix.lower())
+    suffix = (out.with_suffix("") if compression else out).suffix.lower()
+    if suffix not in SEPARATORS and (suffix != ".parquet" or compression):
+        raise InputError(
+            f"--out must end in .parquet, .csv or .tsv (the last two also with .gz), not {out.name!r}."
+        )
+    nested = [field.name for field in schema if pa.types.is_nested(field.type)]
+    if nested and suffix != ".parquet":
+        raise InputError(f"The column {nested[0]!r} holds lists or maps, so --out must be a .parquet file.")
+    with atomically(out) as draft:
+        if suffix == ".parquet":
+            with pq.ParquetWriter(draft, schema) as parquet:
+                yield parquet.write_batch
+            return
+        with pa.output_stream(str(draft), compression=compression) as stream:
+
+            def write(batch: pa.RecordBatch, header: bool = False) -> None:
+                texts = pl.DataFrame(pa.table([as_text(column) for column in batch.columns], schema.names))
+                stream.write(texts.write_csv(separator=SEPARATORS[suffix], include_header=header).encode())
+
+            write(pa.RecordBatch.from_pylist([], schema), header=True)
+            yield write

@@ -1,0 +1,75 @@
+"""How a command speaks: its result on stdout; progress, notes and errors on stderr."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from clickcross.features import progress
+from clickcross.features.errors import ClickcrossError
+
+Result = TypeVar("Result")
+
+
+def execute(work: Callable[[], Result], describe: Callable[[Result], str], as_json: bool) -> None:
+    try:
+        with _narrated():
+            result: Any = work()
+    except (ClickcrossError, OSError) as error:
+        # An OSError is the machine's state, such as a full disk: no fault of the code, so no traceback.
+        code = error.exit_code if isinstance(error, ClickcrossError) else 1
+        print(f"error: {error}", file=sys.stderr)
+        if as_json:
+            print(json.dumps({"error": str(error), "exit_code": code}))
+        raise SystemExit(code) from None
+    print(json.dumps(asdict(result), default=str, indent=2) if as_json else describe(result))
+
+
+class _Notes(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        self._console.out(prefix + record.getMessage(), highlight=False)
+
+
+@contextmanager
+def _narrated() -> Iterator[None]:
+    console, logger = Console(stderr=True), logging.getLogger("clickcross")
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    bars = Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4)
+    tasks: dict[str, TaskID] = {}
+
+    def show(title: str, done: float, total: float) -> None:
+        if title not in tasks:
+            tasks[title] = bars.add_task(title, total=None)
+        bars.update(tasks[title], completed=done, total=total if done and total else None)
+        if total and done >= total:
+            bars.remove_task(tasks.pop(title))
+
+    handler = _Notes(console)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    token = progress.listener.set(show) if console.is_terminal else None
+    if token:
+        bars.start()
+    try:
+        yield
+    finally:
+        if token:
+            bars.stop()
+            progress.listener.reset(token)
+        logger.removeHandler(handler)

@@ -1,0 +1,67 @@
+"""A model bundle: a folder of safetensors, JSON and Parquet that scores on its own."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from clickcross.features.errors import InputError, require_format
+
+FORMAT = 1
+MANIFEST_FILE = "model.json"
+WEIGHTS_FILE = "weights.safetensors"
+OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+class Outcome(BaseModel):
+    """What a training run found."""
+
+    # On the holdout, before the model learned it.
+    metrics: dict[str, float | None]
+    epochs: int
+    # The validation metrics after each epoch that was tried.
+    curve: list[dict[str, float | None]]
+    # Hashes of the weights that `metrics` judged, and of those in the bundle.
+    evaluated_weights: str
+    weights: str
+    batch_size: int
+    workers: int
+    transport: str
+    device: str
+    precision: str
+    rows_per_second: int
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    id: str
+    created: datetime
+    config: dict[str, Any]
+    # The source's columns, which name those of a file without a header.
+    columns: list[str]
+    encoding: str
+    delta_versions: dict[str, int]
+    # For each day learned, the fingerprints of its files' rows.
+    days: dict[str, list[str]]
+    # The row orders at which the validation slice and the holdout began.
+    cut: dict[str, int]
+    rows: dict[str, int]
+    outcome: Outcome
+
+    def save(self, folder: Path) -> None:
+        (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=2), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest":
+        try:
+            described = json.loads((folder / MANIFEST_FILE).read_bytes())
+            require_format(f"The model in {folder}", described["format"], FORMAT)
+            return cls.model_validate(described)
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(f"{folder} is no model bundle: it has no {MANIFEST_FILE}.") from None
+        except (KeyError, json.JSONDecodeError, ValidationError):
+            raise InputError(
+                f"The model in {folder} is damaged: its {MANIFEST_FILE} cannot be read."
+            ) from None

@@ -1,0 +1,131 @@
+"""Runs a training job on this machine: in this process, or on several ranks that talk over loopback."""
+
+import json
+import os
+import pickle
+import queue
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO, NamedTuple, TypeVar
+
+import torch
+
+from clickcross.features import progress
+from clickcross.features.errors import ClickcrossError, InputError
+from clickcross.train.collectives import Group
+from clickcross.train.settings import Backend, require_backend
+
+Result = TypeVar("Result")
+
+
+class Launch(NamedTuple):
+    workers: int
+    backend: Backend
+    device: str
+
+    @classmethod
+    def choose(cls, workers: int, backend: Backend, device: str) -> "Launch":
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if device == "auto":
+            device = "cuda" if gpus else "cpu"
+        if device == "cuda" and workers > gpus:
+            raise InputError(
+                f"Each worker needs a GPU of its own: {workers} asked for, {gpus} found. "
+                "Use fewer workers, or set train.device to cpu."
+            )
+        require_backend(backend)
+        if backend == "auto":
+            backend = "horovod" if find_spec("horovod") else "torch"
+        return cls(workers, backend, device)
+
+    def run(self, work: Callable[[Group, torch.device], Result]) -> list[Result]:
+        """Every rank's result of `work`, which must pickle. When one rank fails, all are ended."""
+        if self.workers == 1:
+            return [work(Group(), torch.device(self.device))]
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clickcross-ranks-")))
+            (folder / "work.pickle").write_bytes(pickle.dumps((self, work)))
+            shared = (
+                stack.enter_context(_horovod_rendezvous(self.workers)) if self.backend == "horovod" else {}
+            )
+            ranks = [stack.enter_context(self._rank(rank, folder, shared)) for rank in range(self.workers)]
+            _await(ranks, folder)
+            return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(self.workers)]
+
+    @contextmanager
+    def _rank(self, rank: int, folder: Path, shared: dict[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        env = {
+            **os.environ,
+            **shared,
+            **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HOROVOD_GLOO_IFACE"], loopback),
+            **dict.fromkeys(["HOROVOD_RANK", "HOROVOD_LOCAL_RANK"], str(rank)),
+            "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // self.workers)),
+        }
+        # -P keeps the working folder, with whatever modules it holds, off the import path.
+        command = [sys.executable, "-P", "-m", "clickcross.train.rank", str(folder), str(rank)]
+        with (
+            (folder / f"{rank}.log").open("wb") as log,
+            subprocess.Popen(
+                command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
+            ) as process,
+        ):
+            try:
+                yield process
+            finally:
+                process.kill()
+
+
+def _await(ranks: list["subprocess.Popen[bytes]"], folder: Path) -> None:
+    """Relays the ranks' progress until all have ended well, or one has not."""
+    events: queue.Queue[tuple[int, bytes | None]] = queue.Queue()
+
+    def listen(rank: int, pipe: IO[bytes]) -> None:
+        for line in pipe:
+            events.put((rank, line))
+        events.put((rank, None))
+
+    for rank, process in enumerate(ranks):
+        threading.Thread(target=listen, args=(rank, process.stdout), daemon=True).start()
+    running = len(ranks)
+    while running:
+        rank, line = events.get()
+        if line is not None:
+            progress.report(*json.loads(line))
+        elif (status := ranks[rank].wait()) == 0:
+            running -= 1
+        elif errors := sorted(folder.glob("*.error")):
+            raise pickle.loads(errors[0].read_bytes())
+        else:
+            said = (folder / f"{rank}.log").read_text(errors="replace")[-3000:]
+            raise ClickcrossError(f"Rank {rank} ended with status {status}.\n{said}".strip())
+
+
+@contextmanager
+def _horovod_rendezvous(workers: int) -> Iterator[dict[str, str]]:
+    """Horovod's own launcher would serve this store, which has no authentication, on every interface."""
+    from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+
+    with RendezvousHTTPServer(("127.0.0.1", 0), RendezvousHandler, verbose=False) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield {
+                "HOROVOD_GLOO_RENDEZVOUS_ADDR": "127.0.0.1",
+                "HOROVOD_GLOO_RENDEZVOUS_PORT": str(server.server_address[1]),
+                "HOROVOD_CONTROLLER": "gloo",
+                "HOROVOD_CPU_OPERATIONS": "gloo",
+                "HOROVOD_HOSTNAME": "localhost",
+                "HOROVOD_SIZE": str(workers),
+                "HOROVOD_LOCAL_SIZE": str(workers),
+                "HOROVOD_CROSS_RANK": "0",
+                "HOROVOD_CROSS_SIZE": "1",
+            }
+        finally:
+            server.shutdown()

@@ -1,0 +1,47 @@
+"""AUC, logloss and calibration, in bounded memory and the same on any number of ranks."""
+
+from math import log
+
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from clickcross.train.collectives import Group
+
+# Logits closer than 2 * LOGIT_RANGE / BINS count as tied.
+BINS = 1 << 17
+LOGIT_RANGE = 16.0
+
+Metrics = dict[str, float | None]
+
+
+class MetricSums:
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        # The histogram of logits by label, then the summed loss and the summed prediction.
+        self._sums = torch.zeros(2 * BINS + 2, dtype=torch.float64, device=device)
+
+    def add(self, logits: torch.Tensor, labels: torch.Tensor) -> None:
+        logits = logits.double()
+        bins = ((logits.nan_to_num() + LOGIT_RANGE) * (BINS / 2 / LOGIT_RANGE)).clamp(0, BINS - 1).long()
+        self._sums.index_add_(0, bins + BINS * labels.long(), torch.ones_like(logits))
+        self._sums[-2] += binary_cross_entropy_with_logits(logits, labels.double(), reduction="sum")
+        self._sums[-1] += logits.sigmoid().sum()
+
+    def result(self, group: Group | None = None) -> Metrics:
+        """A metric that the rows leave undefined, such as AUC with one class, is None."""
+        sums = self._sums.clone()
+        (group or Group()).sum_(sums)
+        others, clicked = sums[:-2].view(2, BINS)
+        loss, predicted = sums[-2:].tolist()
+        clicks, rows = clicked.sum().item(), sums[:-2].sum().item()
+        if not rows:
+            return dict.fromkeys(["auc", "logloss", "normalized_entropy", "calibration"])
+        both, rate = 0 < clicks < rows, clicks / rows
+        outranked = (clicked * (others.cumsum(0) - others / 2)).sum().item()
+        return {
+            "auc": outranked / clicks / (rows - clicks) if both else None,
+            "logloss": loss / rows,
+            "normalized_entropy": -loss / rows / (rate * log(rate) + (1 - rate) * log(1 - rate))
+            if both
+            else None,
+            "calibration": predicted / clicks if clicks else None,
+        }

@@ -1,0 +1,39 @@
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from clickcross.train.layers import Crossing, Logit, Mlp
+
+
+class Model(Crossing):
+    """Deep & Cross (Wang et al. 2017): logit = x_L . v + MLP(x0), where x_{l+1} = x0 (x_l . w_l) + b_l + x_l.
+
+    x0 is the embeddings end to end, [rows, fields * dim].
+    """
+
+    linear_features = False
+
+    def __init__(self, fields: int, embedding_dim: int, hidden: Sequence[int], cross_layers: int) -> None:
+        super().__init__()
+        width = fields * embedding_dim
+        # w_0 .. w_{L-1}, then v.
+        self.weights = nn.Parameter(torch.randn(cross_layers + 1, width) / width**0.5)
+        self.biases = nn.Parameter(torch.zeros(cross_layers, width))
+        self.mlp = Mlp(width, hidden)
+        self.logit = Logit(hidden[-1])
+
+    def forward(self, embedded: torch.Tensor) -> torch.Tensor:
+        x0 = embedded.flatten(1)
+        with torch.autocast(x0.device.type, enabled=False):
+            crossed = self.crossed(x0)
+        return crossed + self.logit(self.mlp(x0))
+
+    def crossed(self, x0: torch.Tensor) -> torch.Tensor:
+        """x_l is always scale_l x0 + (b_0 + .. + b_{l-1}), so one thin product serves every layer."""
+        from_x0 = (x0 @ self.weights.T).unbind(1)
+        from_biases = (nn.functional.pad(self.biases.cumsum(0), (0, 0, 1, 0)) * self.weights).sum(1)
+        scale = torch.ones_like(from_x0[0])
+        for layer in range(len(self.biases)):
+            scale = scale + scale * from_x0[layer] + from_biases[layer]
+        return scale * from_x0[-1] + from_biases[-1]

@@ -1,0 +1,59 @@
+"""The process of one rank, as `launch` starts it."""
+
+import json
+import os
+import pickle
+import sys
+import threading
+from pathlib import Path
+
+import torch
+
+from clickcross.features import progress
+from clickcross.features.errors import ClickcrossError, InputError
+from clickcross.features.files import atomically
+from clickcross.train.collectives import Group, HorovodGroup, TorchGroup
+from clickcross.train.launch import Launch
+from clickcross.train.settings import HOW_TO_GET_HOROVOD
+
+
+def main(folder: Path, rank: int) -> None:
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    # The pipe is for progress alone; whatever libraries print goes to the log.
+    pipe = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    if rank == 0:
+        progress.listener.set(lambda *update: print(json.dumps(update), file=pipe))
+    launch, work = pickle.loads((folder / "work.pickle").read_bytes())
+    device = torch.device("cuda", rank) if launch.device == "cuda" else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    try:
+        group = _join(launch, rank, device, folder)
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(work(group, device)))
+    except ClickcrossError as error:
+        with atomically(folder / f"{rank}.error") as draft:
+            draft.write_bytes(pickle.dumps(error))
+        os._exit(error.exit_code)
+    # No rank may hang up while another is still in its last exchange.
+    group.sum_(torch.zeros(1, device=device))
+    group.close()
+
+
+def _join(launch: Launch, rank: int, device: torch.device, folder: Path) -> Group:
+    if launch.backend == "torch":
+        return TorchGroup(rank, launch.workers, device, folder / "meeting")
+    try:
+        return HorovodGroup(device)
+    except ImportError as error:
+        raise InputError(f"Horovod was not built for this torch ({error}). {HOW_TO_GET_HOROVOD}") from None
+
+
+def _end_with_launcher() -> None:
+    """Standard input closes when the launcher dies, however it dies."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,62 @@
+"""The optimizer of an embedding table. A step touches, and ranks exchange, only the rows in the batch."""
+
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+
+from clickcross.train.collectives import Group
+
+
+class RowRule(NamedTuple):
+    rate: float
+    l2: float
+
+
+class RowAdagrad:
+    """Row-wise Adagrad on the summed loss, with L2 that a row pays when it is next touched.
+
+    For a row with gradient g, last touched `waited` epochs ago:
+        squares += mean(g^2);  step = rate / sqrt(squares);  w = (w - step g) / (1 + step l2 waited)
+    Over an epoch every row pays `l2` once, as it would under a penalty on the whole table.
+    """
+
+    def __init__(self, weight: torch.Tensor, rule: RowRule, group: Group) -> None:
+        self.weight, self.rule, self.group = weight, rule, group
+        self.squares = weight.new_ones(len(weight))
+        self.touched_at = weight.new_zeros(len(weight), dtype=torch.float64)
+        self.compiled = weight.is_cpu and find_spec("numba") is not None
+        self._slots = torch.full((len(weight) if self.compiled else 0,), -1, dtype=torch.int32)
+
+    def step(self, rows: torch.Tensor, grads: torch.Tensor, now: float) -> None:
+        """Takes rows [batch, fields] with their gradients [batch, fields, dim], and the time in epochs."""
+        rows, grads = self._summed_by_row(rows.view(-1), grads.flatten(0, 1).contiguous())
+        if self.group.size > 1:
+            # One exchange carries both: a gather only copies, so the gradients' bits travel as integers.
+            packed = self.group.gather(torch.cat([rows[:, None], grads.view(torch.int32)], dim=1))
+            rows, grads = packed[:, 0].contiguous(), packed[:, 1:].contiguous().view(torch.float32)
+            rows, grads = self._summed_by_row(rows, grads)
+        if self.compiled:
+            from clickcross.train.row_kernels import adagrad
+
+            tensors = self.weight, self.squares, self.touched_at, rows, grads
+            adagrad(*(tensor.numpy() for tensor in tensors), *map(float, self.rule), now)
+            return
+        squares = self.squares[rows] + grads.square().mean(1)
+        step = self.rule.rate * squares.rsqrt()
+        shrink = 1 + step * self.rule.l2 * (now - self.touched_at[rows]).float()
+        self.weight[rows] = (self.weight[rows] - step[:, None] * grads) / shrink[:, None]
+        self.squares[rows], self.touched_at[rows] = squares, now
+
+    def _summed_by_row(self, rows: torch.Tensor, grads: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Both ways add in a fixed order, without which ranks would drift apart."""
+        if len(rows) == 0:
+            return rows, grads
+        if self.compiled:
+            from clickcross.train.row_kernels import sum_by_row
+
+            distinct, sums = sum_by_row(rows.numpy(), grads.numpy(), self._slots.numpy())
+            return torch.from_numpy(distinct), torch.from_numpy(sums)
+        ordered, order = rows.sort(stable=True)
+        distinct, lengths = ordered.unique_consecutive(return_counts=True)
+        return distinct, torch.segment_reduce(grads[order], "sum", lengths=lengths, unsafe=True)
