@@ -33,7 +33,7 @@ class Counted(NamedTuple):
     def key(self) -> str:
         return f"{self.feature.counted_as}:{self.column}"
 
-    def count(self, groups: Iterable[RowGroup], from_order: int = 0) -> Iterator[pa.Table]:
+    def from_events(self, groups: Iterable[RowGroup], from_order: int = 0) -> Iterator[pa.Table]:
         for group in groups:
             partly = group.lowest_order < from_order
             read = group.read([LABEL, ORDER] if partly else [LABEL], coded=[self.column])
@@ -104,7 +104,7 @@ def _count_task(table: Table, task: CountTask) -> DataFile:
         table.path / path, FILE_SCHEMA, use_dictionary=names, write_statistics=names
     ) as writer:
         for counted in task.columns:
-            merged = merge_counts(counted.count(task.groups))
+            merged = merge_counts(counted.from_events(task.groups))
             labels = [
                 pa.repeat(text, merged.num_rows) for text in (counted.column, counted.feature.counted_as)
             ]

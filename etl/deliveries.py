@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from clickcross.etl.table import DataFile, Snapshot
+from clickcross.features.errors import InputError
 from clickcross.features.fingerprint import fingerprint
 
 
@@ -82,6 +83,23 @@ class Deliveries(BaseModel):
 
     def as_record(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
+
+    def twins(self) -> list[list[str]]:
+        """Each set of files that gave exactly the same rows."""
+        by_content = defaultdict(list)
+        for name, delivery in self.files.items():
+            if delivery.rows:
+                by_content[frozenset((day, tally.digest) for day, tally in delivery.days.items())].append(
+                    name
+                )
+        return [names for names in by_content.values() if len(names) > 1]
+
+    def require_no_twins(self) -> None:
+        for first, second, *_ in self.twins():
+            raise InputError(
+                f"{second} holds the same rows as {first}, so each would count twice. "
+                "Move one of them away and ingest again."
+            )
 
     def days(self) -> dict[str, Day]:
         """Every day that has rows, oldest first."""

@@ -16,6 +16,7 @@ class Events:
         self._snapshot = warehouse.events.snapshot()
         self.version = self._snapshot.version
         self.deliveries = Deliveries.of(self._snapshot)
+        self.deliveries.require_no_twins()
         self.days = self.deliveries.days()
 
     def window(self, until: date | None, length: int) -> dict[str, Day]:

@@ -120,7 +120,7 @@ def _fitted(warehouse: Warehouse, features: dict[str, Counted], shared: FitInput
 def _fit_task(shared: FitInputs, task: FitTask) -> None:
     feature, parts = task.counted.feature, task.counted.stored(shared.count_files)
     if feature.uses_clicks:
-        held_out = task.counted.count(shared.holdout_groups, shared.holdout_from)
+        held_out = task.counted.from_events(shared.holdout_groups, shared.holdout_from)
         parts = chain(parts, map(without_clicks, held_out))
     counts = merge_counts(parts)
     feature.check(counts, f"the feature {task.name!r}")

@@ -52,6 +52,7 @@ def ingest(
         held = _write(warehouse, source, held, batch, drop=[])
     if renamed := _renamed(held, {file.name for file in found}):
         held = _write(warehouse, source, held, [], drop=renamed)
+    held.require_no_twins()
     read = [held.files[one.file.name] for one in due]
     for delivery in read:
         if delivery.rejected:
@@ -85,20 +86,11 @@ def _commit_batches(due: list[DueFile]) -> Iterator[list[DueFile]]:
 
 def _renamed(held: Deliveries, present: set[str]) -> list[str]:
     """Files that are gone, whose very rows came in again under another name: moved, or compressed."""
-
-    def content(delivery: Delivery) -> frozenset[tuple[str, int]]:
-        return frozenset((day, tally.digest) for day, tally in delivery.days.items())
-
-    here: dict[frozenset[tuple[str, int]], str] = {}
-    for name, delivery in held.files.items():
-        if name in present and delivery.rows and here.setdefault(content(delivery), name) != name:
-            raise InputError(
-                f"{name} holds the same rows as {here[content(delivery)]}, so each would count twice. "
-                "Delete one of them, or narrow source.path, and run again."
-            )
-    return [
-        name for name, delivery in held.files.items() if name not in present and content(delivery) in here
-    ]
+    gone = []
+    for twins in held.twins():
+        kept = [name for name in twins if name in present] or twins[:1]
+        gone += [name for name in twins if name not in kept]
+    return gone
 
 
 def _write(
@@ -161,10 +153,9 @@ def _job_columns(after: Deliveries, due: list[DueFile]) -> pa.Schema:
 
 def _share_out(pieces: list[Piece]) -> list[range]:
     """Runs of neighbouring pieces of about equal size, so that many small files make few Delta files."""
-    ends = np.cumsum([piece.size + 1 for piece in pieces])
-    shares = np.linspace(0, ends[-1], 2 * spark.parallelism() + 1)[1:-1] if pieces else []
-    middles = ends - [(piece.size + 1) / 2 for piece in pieces]
-    edges = sorted({0, len(pieces), *np.searchsorted(middles, shares).tolist()})
+    sizes = np.array([piece.size + 1 for piece in pieces])
+    shares = np.linspace(0, sizes.sum(), 2 * spark.parallelism() + 1)
+    edges = sorted(set(np.searchsorted(sizes.cumsum() - sizes / 2, shares).tolist()))
     return [range(start, end) for start, end in pairwise(edges)]
 
 

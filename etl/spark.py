@@ -44,6 +44,7 @@ SETTINGS = {
     "spark.hadoop.parquet.block.size": str(64 << 20),
     # Writes each day's file as its rows arrive, in place of sorting them all by day first.
     "spark.sql.maxConcurrentOutputFileWriters": "32",
+    "spark.python.daemon.module": "clickcross.etl.spark_daemon",
     # Spark runs a task per core already.
     "spark.executorEnv.OMP_NUM_THREADS": "1",
     "spark.executorEnv.POLARS_MAX_THREADS": "1",

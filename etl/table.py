@@ -94,8 +94,11 @@ class Table:
         )
         self.forget_records_before(sequence)
 
-    def _values(self, path: str) -> dict[str, str]:
-        return {self.partition: path.split("/")[0].partition("=")[2]} if self.partition else {}
+    def partition_of(self, path: str) -> str:
+        return path.split("/")[0].partition("=")[2] if self.partition else ""
+
+    def _values(self, path: str) -> dict[str, str | None]:
+        return {self.partition: self.partition_of(path)} if self.partition else {}
 
 
 class Snapshot:
@@ -122,7 +125,7 @@ class Snapshot:
             self._require_plain_files(self._delta)
             for added in sorted(self._delta.get_add_actions()["path"].to_pylist()):
                 path = unquote(added)
-                by_partition[self.table._values(path).get(self.table.partition or "", "")].append(path)
+                by_partition[self.table.partition_of(path)].append(path)
         return by_partition
 
     def paths(self, partitions: Iterable[str]) -> dict[str, list[str]]:

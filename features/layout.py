@@ -1,6 +1,7 @@
 """Finding the separator and the header in the first lines of a delimited file."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,10 +30,9 @@ def detect_layout(head: bytes, source: Source, expected: Sequence[str]) -> Layou
     splits = {separator: [_cells(line, separator) for line in lines] for separator in separators}
     separator = max(splits, key=lambda candidate: _regularity(splits[candidate]))
     width = _usual_width(splits[separator])
-    if not source.header or not width:
-        return Layout(separator, [f"c{at}" for at in range(width)], skip=0)
-
     wanted = {name_key(name) for name in expected}
+    if not width or not (source.header or _names_by_position(splits[separator][0], wanted)):
+        return Layout(separator, [f"c{at}" for at in range(width)], skip=0)
 
     def likelihood(choice: tuple[str, int]) -> tuple[int, bool, bool]:
         cells = splits[choice[0]][choice[1]]
@@ -42,6 +42,12 @@ def detect_layout(head: bytes, source: Source, expected: Sequence[str]) -> Layou
     separator, at = max(filled, key=likelihood)
     columns = [cell.strip() or f"unnamed_{place}" for place, cell in enumerate(splits[separator][at])]
     return Layout(separator, columns, skip=sum(map(len, raw_lines[: at + 1])))
+
+
+def _names_by_position(cells: list[str], wanted: set[str]) -> bool:
+    """Whether the line spells out c0, c1, ..., as a file to score may where the logs had no header."""
+    names = set(map(name_key, cells))
+    return wanted <= names and 2 * sum(bool(re.fullmatch(r"c\d+", name)) for name in names) > len(cells)
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -29,7 +29,7 @@ class Spec(Settings):
     features: dict[str, Annotated[SerializeAsAny[Feature], BeforeValidator(_of_its_kind)]] = Field(
         min_length=1
     )
-    crosses: dict[str, Cross] = {}
+    crosses: dict[str, Cross] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _consistent_names(self) -> Self:

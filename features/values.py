@@ -1,6 +1,6 @@
 """From a raw column to ids and numbers. Every value passes through text, so its file's type cannot matter."""
 
-from collections.abc import Sized
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ NO_NUMBER = ["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "
 
 def column_of(values: Any) -> pa.Array:
     """An Arrow array from a data frame's column or a list, even one that mixes numbers and text."""
-    if isinstance(values, str | bytes) or not isinstance(values, Sized):
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable | pa.Array | pa.ChunkedArray):
         raise InputError(f"A column must be a list of values, not {values!r}. Put a single record in a list.")
     try:
         column = (

@@ -136,7 +136,7 @@ def _ingest(config: Config, warehouse: Warehouse, until: datetime.date | None) -
 def _features(
     config: Config, warehouse: Warehouse, events: Events, until: datetime.date | None, refit: bool
 ) -> FeaturesResult:
-    spec, seconds = config.spec, {}
+    spec, seconds = config.spec, dict[str, float]()
     window = events.window(until, config.train.window_days)
     with timed(seconds, "count"):
         counted = count(warehouse, events, spec, window)

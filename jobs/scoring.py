@@ -81,7 +81,7 @@ def names_a_bundle(model: str | Path | None) -> bool:
 def _bundle(model: str | Path | None, config: ConfigLike) -> Path:
     if model is not None and names_a_bundle(model):
         return Path(model)
-    return Registry(load_config(config).open_warehouse().models).folder(model and str(model))
+    return Registry(load_config(config).open_warehouse().models).folder(str(model) if model else None)
 
 
 def _refusal(file: Path) -> OnMalformed:
@@ -92,15 +92,11 @@ def _refusal(file: Path) -> OnMalformed:
 
 
 def _open(file: Path, scorer: Scorer) -> LogFile:
-    """Reads the file as the model's own logs were read, but takes a header wherever there is one."""
+    """Reads the file as the model's own logs were read."""
     source = Source.model_validate(scorer.manifest.config["source"])
-    log = LogFile.open(file, source.model_copy(update={"header": True}), scorer.columns)
-    if (
-        not source.header
-        and log.layout
-        and not any(find_column(name, log.columns) for name in scorer.columns)
-    ):
-        log = _named_by_position(LogFile.open(file, source, []), scorer.manifest.columns, source.label)
+    log = LogFile.open(file, source, scorer.columns)
+    if log.layout and log.columns and not log.layout.skip:
+        log = _named_by_position(log, scorer.manifest.columns, source.label)
     for column in scorer.columns:
         log.require(column)
     return log
@@ -120,8 +116,8 @@ def _named_by_position(log: LogFile, trained_on: list[str], label: str) -> LogFi
         if not looks_like_label:
             return replace(log, schema=pa.schema([(name, pa.string()) for name in without_label]))
     raise InputError(
-        f"{log.path} has no header and {len(log.columns)} columns, but the model's logs had {len(trained_on)}, "
-        f"and it is not clear which are which. Add a header line ({', '.join(trained_on[:3])}, ...)."
+        f"{log.path} has no header and {len(log.columns)} columns, but the model's had {len(trained_on)}, "
+        f"and it is not clear which are which. Add a header line: {', '.join(trained_on[:3])}, ..."
     )
 
 

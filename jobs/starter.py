@@ -116,7 +116,7 @@ def init(
 def _sample(files: list[SourceFile], source: Source) -> tuple[pa.Table, pa.Array, Source]:
     """The first rows of files spread over the source, read just as ingest will read them."""
     chosen = files[:: -max(1, len(files) // SAMPLE_FILES)]
-    parts, labels, spellings, formats = [], [], {}, set()
+    parts, labels, formats, spellings = [], [], set(), dict[str, str]()
     for file in chosen:
         log = LogFile.open(file.path, source, list(filter(None, [source.label, source.time])))
         if not log.columns:

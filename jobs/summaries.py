@@ -47,7 +47,8 @@ def ran(result: RunResult) -> str:
         ranks = f", {result.workers} workers over {result.transport}" if result.workers > 1 else ""
         lines.append(
             f"train     {result.model}, {_some(result.epochs, 'epoch')} of {result.rows['train']:,} rows, "
-            f"{result.device} {result.precision}{ranks}, {result.rows_per_second:,} rows/s ({result.seconds['train']:.1f} s)"
+            f"{result.device} {result.precision}{ranks}, "
+            f"{result.rows_per_second:,} rows/s ({result.seconds['train']:.1f} s)"
         )
     else:
         lines.append("train     up to date")

@@ -8,6 +8,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from clickcross.train.batch import Batch
 from clickcross.train.collectives import Group
+from clickcross.train.dense_optimizer import FusedAdam
 from clickcross.train.metrics import Metrics, MetricSums
 from clickcross.train.network import Network
 from clickcross.train.row_optimizer import RowAdagrad, RowRule
@@ -39,12 +40,7 @@ class Trainer:
         self.device = network.bias.device
         self.wide = RowAdagrad(network.wide.weight, rates.wide, self.group)
         self.deep = RowAdagrad(network.deep.weight, rates.deep, self.group)
-        self._dense = dict(network.named_parameters())
-        self._adam = torch.optim.Adam(self._dense.values(), lr=rates.dense, fused=True)
-        for parameter in self._dense.values():
-            # Adam would make these at its first step, but `state` must be whole before that.
-            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            self._adam.state[parameter] = {"step": parameter.new_zeros(()), **moments}
+        self._dense = FusedAdam(dict(network.named_parameters()), rates.dense)
         # The time in epochs, by which rows pay their L2.
         self._clock = torch.zeros((), dtype=torch.float64)
 
@@ -53,9 +49,7 @@ class Trainer:
         state = dict(self.network.state_dict())
         for name, rows in (("wide", self.wide), ("deep", self.deep)):
             state |= {f"{name}.squares": rows.squares, f"{name}.touched_at": rows.touched_at}
-        for name, parameter in self._dense.items():
-            state |= {f"{name}.{key}": tensor for key, tensor in self._adam.state[parameter].items()}
-        return state | {"clock": self._clock}
+        return state | self._dense.state | {"clock": self._clock}
 
     def restore(self, state: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in self.state().items():
@@ -67,7 +61,7 @@ class Trainer:
             self._step(batch.to(self.device))
 
     def _step(self, batch: Batch) -> None:
-        network, dense = self.network, list(self._dense.values())
+        network, dense = self.network, self._dense.parameters
         wide_rows, deep_rows = network.wide.rows_of(batch.ids), network.deep.rows_of(batch.ids)
         looked_up = network.wide(wide_rows).requires_grad_(), network.deep(deep_rows).requires_grad_()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
@@ -82,9 +76,7 @@ class Trainer:
         ):
             if len(optimizer.weight):
                 optimizer.step(rows, row_grads, self._clock.item())
-        for parameter, grad in zip(dense, self._summed_over_ranks(grads), strict=True):
-            parameter.grad = grad
-        self._adam.step()
+        self._dense.step(self._summed_over_ranks(grads))
 
     def _summed_over_ranks(self, grads: list[torch.Tensor]) -> list[torch.Tensor]:
         if self.group.size == 1:

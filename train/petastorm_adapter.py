@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from clickcross.features.columns import find_column
 from clickcross.features.rowgroups import RowGroup
 
 
@@ -29,7 +30,8 @@ class _Piece:
 
     def get_metadata(self) -> Any:
         stored = pq.read_schema(self.path)
-        schema = pa.schema([(f"f{at}", stored.field(name).type) for at, name in enumerate(self._columns)])
+        types = [stored.field(find_column(name, stored.names)).type for name in self._columns]
+        schema = pa.schema([(f"f{at}", kind) for at, kind in enumerate(types)])
         return SimpleNamespace(schema=SimpleNamespace(to_arrow_schema=lambda: schema))
 
     def read(self, columns: set[str], partitions: None) -> pa.Table:

@@ -74,9 +74,9 @@ class Recipe:
     def run(self) -> Outcome:
         job, trainer = self._job, self._trainer
         curve, epochs = self._train_with_early_stopping()
-        self._learn("Learning the validation rows", job.validation, job.max_epochs)
+        self._learn("Learning the validation rows", job.validation, 0)
         evaluated, metrics = trainer.network.digest(), self._evaluate(job.holdout)
-        self._learn("Learning the holdout", job.holdout, job.max_epochs + 1)
+        self._learn("Learning the holdout", job.holdout, 0)
         final = self._require_sound_weights()
         if self._group.rank == 0:
             state, weights = trainer.state(), trainer.network.state_dict()

@@ -43,10 +43,10 @@ class TrainSettings(Settings):
     workers: int = Field(1, ge=1, le=256)
     backend: Backend = "auto"
     dense_rate: Rate = 0.001
-    linear_rate: Rate = 0.05
-    linear_l2: Penalty = 10.0
-    embedding_rate: Rate = 0.05
-    embedding_l2: Penalty = 10.0
+    linear_rate: Rate = 0.03
+    linear_l2: Penalty = 5.0
+    embedding_rate: Rate = 0.01
+    embedding_l2: Penalty = 30.0
 
     @property
     def window_days(self) -> int:

@@ -1,0 +1,53 @@
+# Each target sets up whatever it needs, inside .venv and the user's cache folder.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
+# The strict mode links each source file under its installed name, which mypy and editors can follow.
+EDITABLE := --config-settings-package clickcross:editable_mode=strict --editable
+# A folder's time changes when a file is added to it, and a new file needs a new link.
+LAYOUT := pyproject.toml setup.py constraints.txt $(shell find dags etl features jobs train -type d ! -name __pycache__)
+
+.PHONY: demo test lint format benchmark java
+
+demo: .venv/.core java
+	$(BIN)/clickcross install jars
+	$(BIN)/clickcross demo
+
+test: lint .venv/.horovod java
+	$(BIN)/clickcross install jars
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+benchmark: .venv/.core java
+	$(INSTALL) --requirement benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+java:
+	@test -x "$(JAVA_HOME)/bin/java" || command -v java >/dev/null || { \
+		echo "Spark needs Java 17 or later. On Debian or Ubuntu: sudo apt-get install default-jre-headless"; exit 2; }
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "clickcross needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+
+.venv/.core: $(LAYOUT) | $(BIN)/uv
+	$(INSTALL) --reinstall-package clickcross $(EDITABLE) .
+	@touch $@
+
+.venv/.dev: .venv/.core
+	$(INSTALL) $(EDITABLE) ".[dev,airflow,horovod]"
+	@touch $@
+
+.venv/.horovod: constraints.txt | .venv/.dev
+	$(BIN)/clickcross install horovod
+	@touch $@

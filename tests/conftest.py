@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+from support import Project
+from typer.testing import CliRunner
+
+from clickcross import jobs
+from clickcross.jobs.cli import app
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A project after one run over three days, with the run's result. Tests only read it."""
+    project = Project(tmp_path_factory.mktemp("trained")).deliver_days(range(3))
+    return project, jobs.run(project.config, model="wide_deep")
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """The command line in this process, which shares its Spark session."""
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture(scope="session")
+def real_logs():
+    folder = os.environ.get("CLICKCROSS_REAL_LOGS")
+    if not folder:
+        pytest.skip("CLICKCROSS_REAL_LOGS does not name the folder of real logs")
+    return Path(folder)

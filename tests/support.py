@@ -1,0 +1,113 @@
+"""What the tests share: small projects, readers of tables, and the command line."""
+
+import os
+import subprocess
+import sys
+from datetime import date, timedelta
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import psutil
+import pyarrow as pa
+import yaml
+from deltalake import DeltaTable
+
+from clickcross.features.counting import count_values, merge_counts
+from clickcross.features.encoding import Encoding
+from clickcross.features.spec import Spec
+from clickcross.jobs.demo_logs import AdNetwork
+
+CHECKOUT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+FIRST_DAY = date(2026, 3, 2)
+NETWORK = AdNetwork()
+
+CONFIG = {
+    "source": {"path": "logs", "label": "clicked", "time": "time"},
+    "features": {
+        "user_id": {"type": "id", "min_count": 3},
+        "ad_id": {"type": "id", "top_k": 100},
+        **{name: {"type": "id"} for name in ("age", "category", "device", "slot")},
+        "price": {"type": "bucket", "buckets": 8},
+    },
+    "crosses": {
+        "age_x_category": {"of": ["age", "category"], "buckets": 1024},
+        "device_x_slot": {"of": ["device", "slot"], "buckets": 1024},
+        "ad_x_price_x_age": {"of": ["ad_id", "price", "age"], "buckets": 1000},
+    },
+    "model": {"name": "lr", "hidden": [16, 8], "embedding_dim": 4},
+    "train": {"epochs": 2},
+}
+
+
+def day(number):
+    return str(FIRST_DAY + timedelta(number))
+
+
+def logs_of(number, rows=2000):
+    return NETWORK.day(FIRST_DAY + timedelta(number), rows)[0]
+
+
+class Project:
+    def __init__(self, folder, **sections):
+        self.folder, self.config = folder, folder / "clickcross.yaml"
+        self.warehouse = folder / "warehouse"
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+        self.configure(**sections)
+
+    def configure(self, **sections):
+        self.config.write_text(yaml.safe_dump(CONFIG | sections, sort_keys=False), encoding="utf-8")
+
+    def deliver(self, name, rows):
+        path = self.folder / "logs" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(rows, str):
+            path.write_text(rows, encoding="utf-8")
+        elif name.endswith(".parquet"):
+            rows.write_parquet(path)
+        else:
+            rows.write_csv(path)
+        return path
+
+    def deliver_days(self, numbers, rows=2000):
+        for number in numbers:
+            self.deliver(f"{day(number)}.csv", logs_of(number, rows))
+        return self
+
+    def table(self, name):
+        rows = pl.DataFrame(DeltaTable(self.warehouse / name).to_pyarrow_table(engine="datafusion"))
+        return rows.sort("_file", "_row") if "_row" in rows.columns else rows.sort(rows.columns)
+
+    def files(self):
+        """Every file in the warehouse, with the time that it was written."""
+        paths = (path for path in self.warehouse.rglob("*") if path.is_file() and path.name != "_lease")
+        return {path: path.stat().st_mtime_ns for path in paths}
+
+
+def fitted(spec, columns, labels=None):
+    """An encoding fitted in memory."""
+    spec = Spec.model_validate(spec)
+    vocabularies = {}
+    for name, feature in spec.features.items():
+        column = pa.array(columns[spec.column_of(name)])
+        clicks = np.zeros(len(column), np.int8) if labels is None else np.array(labels, np.int8)
+        vocabularies[name] = feature.fit(merge_counts([count_values(feature, column, clicks)]))
+    return Encoding(spec, vocabularies)
+
+
+def clickcross(*arguments, cwd, env=None, program=BIN / "clickcross"):
+    command = [program, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True)
+
+
+def listening_addresses(process):
+    """Where a process and its descendants accept connections right now."""
+    found = set()
+    for member in [process, *process.children(recursive=True)]:
+        try:
+            sockets = member.net_connections("inet")
+        except psutil.Error:
+            continue
+        found |= {one.laddr.ip.removeprefix("::ffff:") for one in sockets if not one.raddr}
+    return found

@@ -1,0 +1,63 @@
+"""The package as users get it: in an environment of its own, away from the checkout."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import BIN, CHECKOUT, clickcross
+
+
+def call(*command, cwd=None):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree, committed to a repository of its own."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in call(
+        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT
+    ).splitlines():
+        if (CHECKOUT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, folder / name)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], [*author, "commit", "-m", "Snapshot"]):
+        call("git", *arguments, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def environment(repository, tmp_path_factory):
+    """Holds a wheel, built from the sdist, with only the dependencies that it declares."""
+    folder = tmp_path_factory.mktemp("environment")
+    call(BIN / "uv", "build", repository, "--python", sys.executable, "--out-dir", folder / "dist")
+    call(sys.executable, "-m", "venv", folder / "venv")
+    options = [
+        "--python",
+        folder / "venv",
+        "--compile-bytecode",
+        "--constraint",
+        CHECKOUT / "constraints.txt",
+    ]
+    call(BIN / "uv", "pip", "install", *options, *folder.glob("dist/*.whl"))
+    yield folder / "venv/bin"
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_demo_runs_beside_a_users_own_modules(environment, repository, tmp_path, origin):
+    if origin == "git":
+        call(environment / "pip", "uninstall", "--yes", "clickcross")
+        call(environment / "pip", "install", f"git+{repository.as_uri()}")
+    for name in ("train.py", "features.py", "etl.py", "jobs.py"):
+        (tmp_path / name).write_text("raise SystemExit('the user\\'s module was imported')")
+    done = clickcross("demo", "--json", cwd=tmp_path, program=environment / "clickcross")
+    assert (done.returncode, done.stderr) == (0, "")
+    auc = {name: metrics["auc"] for name, metrics in json.loads(done.stdout)["next_day"].items()}
+    assert auc["lr with crosses"] > auc["lr without crosses"] + 0.1
+    assert auc["best possible"] - 0.02 < min(auc["wide_deep"], auc["lr with crosses"]) < auc["best possible"]

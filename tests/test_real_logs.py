@@ -1,0 +1,53 @@
+"""From `init`'s config with no edit, to the AUC on rows that training never saw."""
+
+import gzip
+import json
+
+import polars as pl
+from sklearn.metrics import log_loss, roc_auc_score
+
+
+def auc_on_test_rows(cli, label, *options):
+    for arguments in (
+        ["init", "train.gz", "--label", label, *options],
+        ["run"],
+        ["score", "test.txt", "--out", "p.csv"],
+    ):
+        result = cli(*arguments)
+        assert result.exit_code == 0, result.stderr
+    scored = pl.read_csv("p.csv", columns=[label, "p_click"])
+    auc = roc_auc_score(scored[label], scored["p_click"])
+    print(f"AUC {auc:.4f}, logloss {log_loss(scored[label], scored['p_click']):.4f}")
+    return len(scored), auc
+
+
+def test_kuairand(real_logs, cli, tmp_path):
+    logs = pl.read_csv(real_logs / "kuairand/joined.csv.gz", infer_schema=False)
+    # 2022-05-08 begins in Asia/Shanghai.
+    is_test = logs["time_ms"].cast(pl.Int64) >= 1651939200000
+    (tmp_path / "train.gz").write_bytes(gzip.compress(logs.filter(~is_test).write_csv().encode(), 1))
+    logs.filter(is_test).write_csv(tmp_path / "test.txt")
+    rows, auc = auc_on_test_rows(
+        cli, "is_click", "--time", "time_ms", "--timezone", "Asia/Shanghai", "--exclude", "date"
+    )
+    assert rows == 15_581 and auc >= 0.735
+
+
+def test_criteo(real_logs, cli, tmp_path):
+    lines = gzip.decompress((real_logs / "criteo/criteo_all.tsv.gz").read_bytes()).splitlines(keepends=True)
+    (tmp_path / "train.gz").write_bytes(gzip.compress(b"".join(lines[:55_000]), 1))
+    (tmp_path / "test.txt").write_bytes(b"".join(lines[55_000:]))
+    rows, auc = auc_on_test_rows(cli, "c0", "--no-header")
+    assert rows == 14_481 and auc >= 0.755
+
+
+def test_init_leaves_out_kuairands_outcomes(real_logs, cli):
+    result = cli(
+        "init", real_logs / "kuairand/log.csv.gz", "--label", "is_click", "--time", "time_ms", "--json"
+    )
+    decided = json.loads(result.stdout)
+    assert {"long_view", "play_time_ms"} <= decided["left_out"].keys()
+    assert [decided["features"][name] for name in ("user_id", "video_id", "tab", "duration_ms")] == [
+        *["id"] * 3,
+        "bucket",
+    ]

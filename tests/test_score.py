@@ -1,0 +1,95 @@
+import shutil
+
+import numpy as np
+import polars as pl
+import pytest
+from support import Project, clickcross, logs_of
+
+from clickcross import jobs
+from clickcross.jobs import InputError, Scorer
+
+ROWS = logs_of(3, 50).drop("clicked")
+
+
+@pytest.fixture(scope="module")
+def bundle(trained):
+    return trained[1].path
+
+
+@pytest.fixture(scope="module")
+def expected(bundle):
+    return Scorer(bundle).predict(ROWS)
+
+
+def test_a_copied_bundle_scores_with_no_config_and_no_java(bundle, expected, tmp_path):
+    shutil.copytree(bundle, tmp_path / "model")
+    ROWS.write_csv(tmp_path / "in.csv")
+    done = clickcross(
+        "score", "in.csv", "--out", "out.csv", "--model", "model", cwd=tmp_path, env={"JAVA_HOME": "/nowhere"}
+    )
+    assert done.returncode == 0, done.stderr
+    kept = [line.rpartition(",")[0] for line in (tmp_path / "out.csv").read_text().splitlines()]
+    assert kept == (tmp_path / "in.csv").read_text().splitlines()
+    np.testing.assert_allclose(pl.read_csv(tmp_path / "out.csv")["p_click"], expected, rtol=1e-6)
+
+
+def test_every_form_of_rows_scores_alike(bundle, expected):
+    scorer = Scorer(bundle)
+    shouting = ROWS.select(reversed(ROWS.columns)).rename(str.upper)
+    for rows in (ROWS.to_pandas(), ROWS.to_arrow(), ROWS.to_dicts(), ROWS.to_dict(as_series=False), shouting):
+        np.testing.assert_array_equal(scorer.predict(rows), expected)
+    assert scorer.predict(ROWS.to_dicts()[:1]) == pytest.approx(expected[:1])
+    assert len(scorer.predict([])) == 0
+    assert len(set(expected)) > 40
+
+
+def test_parquet_keeps_its_types_and_gzip_is_written(trained, expected, tmp_path):
+    ROWS.write_parquet(tmp_path / "in.parquet")
+    for name in ("out.parquet", "out.tsv.gz"):
+        assert jobs.score(tmp_path / "in.parquet", tmp_path / name, config=trained[0].config).rows == 50
+    assert pl.read_parquet(tmp_path / "out.parquet").equals(ROWS.with_columns(p_click=expected))
+    np.testing.assert_allclose(
+        pl.read_csv(tmp_path / "out.tsv.gz", separator="\t")["p_click"], expected, rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "out", "cause"),
+    [
+        (ROWS.drop("slot").write_csv(), "out.csv", "no column 'slot'"),
+        (ROWS.write_csv() + "short,row\n", "out.csv", "2 fields, not 9"),
+        (ROWS.with_columns(price=pl.lit("$5")).write_csv(), "out.csv", "not numbers, such as '\\$5'"),
+        (ROWS.with_columns(p_click=0).write_csv(), "out.csv", "'p_click' already"),
+        (ROWS.write_csv(), "in.csv", "is the input"),
+        (ROWS.write_csv(), "out.xlsx", "must end in"),
+    ],
+)
+def test_a_refused_file_leaves_everything_as_it_was(bundle, tmp_path, text, out, cause):
+    (tmp_path / "in.csv").write_text(text)
+    (tmp_path / "out.csv").write_text("precious")
+    with pytest.raises(InputError, match=cause):
+        jobs.score(tmp_path / "in.csv", tmp_path / out, model=bundle)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
+        "in.csv": text,
+        "out.csv": "precious",
+    }
+
+
+def test_a_model_of_logs_without_a_header_scores_with_or_without_the_label(tmp_path):
+    features = {"c1": {"type": "id"}, "c2": {"type": "id"}}
+    project = Project(
+        tmp_path, source={"path": "logs", "label": "c0", "header": False}, features=features, crosses={}
+    )
+    logs = logs_of(0, 6000).select(c0="clicked", c1="slot", c2="device")
+    project.deliver("a.csv", logs.write_csv(include_header=False))
+    expected = Scorer(jobs.run(project.config).path).predict(logs)
+
+    def scored(rows, header):
+        rows.write_csv(tmp_path / "in.csv", include_header=header)
+        jobs.score(tmp_path / "in.csv", tmp_path / "out.csv", config=project.config)
+        return pl.read_csv(tmp_path / "out.csv")["p_click"]
+
+    for rows, header in [(logs, False), (logs.drop("c0"), False), (logs, True)]:
+        np.testing.assert_allclose(scored(rows, header), expected, rtol=1e-6)
+    with pytest.raises(InputError, match="not clear which are which"):
+        scored(logs.drop("c2"), header=False)

@@ -1,0 +1,42 @@
+"""Adam for the dense weights."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+from torch.optim.adam import adam
+
+
+class FusedAdam:
+    """torch's kernel without `torch.optim.Adam`, whose first use spends two seconds importing the compiler."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter], rate: float) -> None:
+        self.parameters, self.rate = list(parameters.values()), rate
+        self._means = [torch.zeros_like(parameter) for parameter in self.parameters]
+        self._squares = [torch.zeros_like(parameter) for parameter in self.parameters]
+        self._steps = [parameter.new_zeros(()) for parameter in self.parameters]
+        parts = {"mean": self._means, "square": self._squares, "step": self._steps}
+        self.state = {
+            f"{name}.{part}": tensor
+            for part, tensors in parts.items()
+            for name, tensor in zip(parameters, tensors, strict=True)
+        }
+
+    @torch.no_grad()
+    def step(self, grads: list[torch.Tensor]) -> None:
+        adam(
+            list(self.parameters),
+            grads,
+            self._means,
+            self._squares,
+            [],
+            self._steps,
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self.rate,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )
