@@ -1,12 +1,14 @@
 """A Parquet row group: the unit of work that Spark tasks and training ranks are handed."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from clickcross.features.columns import FILE, ORDER, ROW, find_column
+from clickcross.features.columns import FILE, ORDER, ROW, name_key
+from clickcross.features.values import column_of
 
 
 class RowGroup(NamedTuple):
@@ -18,16 +20,22 @@ class RowGroup(NamedTuple):
 
     def read(self, columns: Sequence[str], coded: Sequence[str] = ()) -> dict[str, pa.Array]:
         """`columns` plainly and `coded` as dictionaries. A column that the file lacks is all null."""
-        metadata = pq.read_metadata(self.path)
-        present = metadata.schema.to_arrow_schema().names
-        found = {name: find_column(name, present) for name in [*columns, *coded]}
+        metadata, present = _footer(self.path)
+        found = {name: present.get(name_key(name)) for name in [*columns, *coded]}
         dictionaries = [found[name] for name in coded if found[name]]
         with pq.ParquetFile(self.path, metadata=metadata, read_dictionary=dictionaries) as file:
             table = file.read_row_group(self.position, set(filter(None, found.values())), use_threads=False)
         return {
-            name: table[own].combine_chunks() if own else pa.nulls(self.rows, pa.string())
+            name: column_of(table[own]) if own else pa.nulls(self.rows, pa.string())
             for name, own in found.items()
         }
+
+
+@lru_cache(maxsize=64)
+def _footer(path: str) -> tuple[pq.FileMetaData, dict[str, str]]:
+    """A table's files never change, and a wide file's footer takes longer to parse than a column to read."""
+    metadata = pq.read_metadata(path)
+    return metadata, {name_key(name): name for name in metadata.schema.to_arrow_schema().names}
 
 
 def row_groups(paths: Iterable[str]) -> list[RowGroup]:

@@ -25,7 +25,10 @@ def column_of(values: Any) -> pa.Array:
         )
     except (pa.ArrowException, OverflowError):
         return pa.concat_arrays([_cell_as_text(value) for value in values])
-    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if isinstance(column, pa.ChunkedArray):
+        # Combining copies even a single chunk.
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return column
 
 
 def _cell_as_text(value: object) -> pa.Array:
