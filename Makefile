@@ -7,11 +7,15 @@ EDITABLE := --config-settings-package clickcross:editable_mode=strict --editable
 # A folder's time changes when a file is added to it, and a new file needs a new link.
 LAYOUT := pyproject.toml setup.py constraints.txt $(shell find dags etl features jobs train -type d ! -name __pycache__)
 
-.PHONY: demo test lint format benchmark java
+.PHONY: demo airflow test lint format benchmark java
 
 demo: .venv/.core java
 	$(BIN)/clickcross install jars
 	$(BIN)/clickcross demo
+
+airflow: .venv/.dev java
+	$(BIN)/clickcross install jars
+	$(BIN)/python examples/local_airflow.py
 
 test: lint .venv/.horovod java
 	$(BIN)/clickcross install jars

@@ -33,6 +33,7 @@ def _session() -> SparkSession:
         "spark.sql.shuffle.partitions": 2 * (os.cpu_count() or 1),
         "spark.databricks.delta.snapshotPartitions": 1,
         "spark.databricks.delta.stats.collect": False,
+        "spark.sql.maxConcurrentOutputFileWriters": 32,
         "spark.ui.enabled": False,
         "spark.ui.showConsoleProgress": False,
         "spark.log.level": "ERROR",
@@ -50,9 +51,7 @@ def _build(spark: SparkSession, events: Path, out: Path) -> int:
         handleInvalid="keep",
     ).fit(rows.select(COUNTS))
     vocabularies = _vocabularies(rows)
-    indexer = StringIndexerModel.from_arrays_of_labels(
-        vocabularies, IDS, [f"{name}_id" for name in IDS], handleInvalid="keep"
-    )
+    indexer = _indexer(spark, vocabularies)
     encoded = PipelineModel([buckets, indexer]).transform(rows)
     ids = [f.coalesce(f"{name}_id", f.lit(BUCKETS)).cast("int").alias(name) for name in COUNTS]
     ids += [f.col(f"{name}_id").cast("int").alias(name) for name in IDS]
@@ -68,3 +67,13 @@ def _vocabularies(rows: DataFrame) -> list[list[str]]:
     kept = counts.where(f.col("count") >= MIN_COUNT).toArrow()
     kept = kept.sort_by([("count", "descending"), ("col", "ascending")]).to_pandas()
     return [kept["col"][kept["pos"] == position].tolist() for position in range(len(IDS))]
+
+
+def _indexer(spark: SparkSession, vocabularies: list[list[str]]) -> StringIndexerModel:
+    """`from_arrays_of_labels` would send each label to the JVM in a call of its own, which takes minutes."""
+    jvm = spark.sparkContext._jvm
+    labels = spark.sparkContext._gateway.new_array(jvm.java.lang.String, len(vocabularies), 0)
+    for position, values in enumerate(vocabularies):
+        labels[position] = jvm.org.apache.commons.lang3.StringUtils.split(",".join(values), ",")
+    model = StringIndexerModel(jvm.org.apache.spark.ml.feature.StringIndexerModel(labels))
+    return model.setInputCols(IDS).setOutputCols([f"{name}_id" for name in IDS]).setHandleInvalid("keep")

@@ -1,24 +1,29 @@
 """The count stage: each day's impressions and clicks by value, into the `counts` table."""
 
+import json
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clickcross.etl import spark
 from clickcross.etl.events import Events
+from clickcross.etl.need import EVENTS_CHANGED, FORCED, FRESH, NOT_BUILT, Need
 from clickcross.etl.table import DataFile, Table
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import DAY, LABEL, ORDER
-from clickcross.features.counting import COUNT_SCHEMA, count_values, merge_counts
+from clickcross.features.columns import DAY, LABEL
+from clickcross.features.counting import COUNT_SCHEMA, count_values, merge_counts, summarize
+from clickcross.features.health import ColumnSummary
 from clickcross.features.kinds import Feature
 from clickcross.features.rowgroups import RowGroup
 from clickcross.features.spec import Spec
 
 FILE_SCHEMA = pa.schema([("column", pa.string()), ("counted_as", pa.string()), *COUNT_SCHEMA])
+# In each file's footer, so that the day checks need not read the counts.
+SUMMARIES = b"clickcross.summaries"
 # A task takes as many of a day's columns as hold this many values, so that it can finish them alone.
 TASK_CELLS = 20_000_000
 
@@ -35,11 +40,7 @@ class Counted(NamedTuple):
 
     def from_events(self, groups: Iterable[RowGroup], from_order: int = 0) -> Iterator[pa.Table]:
         for group in groups:
-            partly = group.lowest_order < from_order
-            read = group.read([LABEL, ORDER] if partly else [LABEL], coded=[self.column])
-            if partly:
-                newer = read[ORDER].to_numpy() >= from_order
-                read = {name: column.filter(newer) for name, column in read.items()}
+            read = group.read([LABEL], [self.column], from_order)
             yield count_values(self.feature, read[self.column], read[LABEL].to_numpy())
 
     def stored(self, paths: Iterable[str]) -> Iterator[pa.Table]:
@@ -66,40 +67,79 @@ def counted_features(events: Events, spec: Spec) -> dict[str, Counted]:
     return {name: Counted(stored[spec.column_of(name)], feature) for name, feature in spec.features.items()}
 
 
-def count(warehouse: Warehouse, events: Events, spec: Spec, days: Iterable[str]) -> list[str]:
-    """Counts what these days lack, and returns the days that needed it."""
-    counts = warehouse.counts.snapshot()
-    built = counts.record.get("days", {})
-    stale = [
-        day
-        for day, was in built.items()
-        if day not in events.days or was["events"] != events.days[day].fingerprint
-    ]
-    built = {day: was for day, was in built.items() if day not in stale}
-    wanted = {counted.key: counted for counted in counted_features(events, spec).values()}
-    lacking = {}
-    for day in days:
-        done = built.get(day, {}).get("counted", [])
-        if keys := [key for key in wanted if key not in done]:
-            lacking[day] = [wanted[key] for key in keys]
-            built[day] = {"events": events.days[day].fingerprint, "counted": [*done, *keys]}
-    if not lacking and not stale:
-        return []
+class Counts:
+    def __init__(self, warehouse: Warehouse, events: Events, spec: Spec) -> None:
+        self._table, self._events = warehouse.counts, events
+        self._snapshot = self._table.snapshot()
+        self._spec = spec
 
-    tasks = []
-    for day, groups in events.row_groups(lacking).items():
-        columns = lacking[day]
-        shares = min(len(columns), ceil(events.days[day].rows * len(columns) / TASK_CELLS))
-        tasks += [CountTask(day, groups, columns[share::shares]) for share in range(shares)]
-    written = spark.run_tasks("Counting", partial(_count_task, warehouse.counts), tasks)
-    files = counts.files()
-    schema = FILE_SCHEMA.append(pa.field(DAY, pa.date32()))
-    warehouse.counts.commit(schema, written, [path for day in stale for path in files[day]], {"days": built})
-    return list(lacking)
+    @cached_property
+    def _features(self) -> dict[str, Counted]:
+        return counted_features(self._events, self._spec)
+
+    def need(self, day: str, force: bool = False) -> Need:
+        if day not in self._built:
+            return NOT_BUILT
+        if self._outdated(day):
+            return EVENTS_CHANGED
+        if force:
+            return FORCED
+        lacking = [
+            name for name, counted in self._features.items() if counted.key not in self._built[day]["counted"]
+        ]
+        return Need("stale", f"{', '.join(lacking)} not counted yet") if lacking else FRESH
+
+    def update(self, days: Iterable[str], force: bool = False) -> list[str]:
+        """Counts what these days lack, and returns the days that needed it. Outdated counts never stay."""
+        due = sorted(
+            {day for day in [*days, *filter(self._outdated, self._built)] if day in self._events.days}
+        )
+        due = [day for day in due if self.need(day, force).due]
+        gone = [day for day in self._built if day not in self._events.days]
+        for batch in self._events.in_commits(due) if due or gone else ():
+            self._commit(batch, [*gone, *(day for day in batch if force or self._outdated(day))])
+            gone = []
+        return due
+
+    def summaries(self, days: Iterable[str]) -> dict[str, dict[str, ColumnSummary]]:
+        """By day and feature, as far as they are counted."""
+        found = {}
+        for day, paths in self._snapshot.paths(days).items():
+            stored = dict[str, Any]()
+            for path in paths if not self._outdated(day) else ():
+                stored |= json.loads(pq.read_metadata(path).metadata[SUMMARIES])
+            found[day] = {
+                name: ColumnSummary(*stored[one.key])
+                for name, one in self._features.items()
+                if one.key in stored
+            }
+        return found
+
+    @property
+    def _built(self) -> dict[str, dict[str, list[str] | str]]:
+        return self._snapshot.record.get("days", {})
+
+    def _outdated(self, day: str) -> bool:
+        return day in self._built and self._built[day]["events"] != self._events.day(day).fingerprint
+
+    def _commit(self, days: list[str], dropped: list[str]) -> None:
+        built, tasks = {day: was for day, was in self._built.items() if day not in dropped}, []
+        for day, groups in self._events.row_groups(days).items():
+            done = built[day]["counted"] if day in built else []
+            lacking = {counted.key: counted for counted in self._features.values() if counted.key not in done}
+            built[day] = {"events": self._events.days[day].fingerprint, "counted": [*done, *lacking]}
+            shares = min(len(lacking), ceil(self._events.days[day].rows * len(lacking) / TASK_CELLS))
+            tasks += [
+                CountTask(day, groups, list(lacking.values())[share::shares]) for share in range(shares)
+            ]
+        written = spark.run_tasks("Counting", partial(_count_task, self._table), tasks)
+        files, schema = self._snapshot.files(), FILE_SCHEMA.append(pa.field(DAY, pa.date32()))
+        self._table.commit(schema, written, [path for day in dropped for path in files[day]], {"days": built})
+        self._snapshot = self._table.snapshot()
 
 
 def _count_task(table: Table, task: CountTask) -> DataFile:
-    path, rows, names = table.new_path(task.day), 0, ["column", "counted_as"]
+    path, rows, summaries, names = table.new_path(task.day), 0, {}, ["column", "counted_as"]
     with pq.ParquetWriter(
         table.path / path, FILE_SCHEMA, use_dictionary=names, write_statistics=names
     ) as writer:
@@ -109,5 +149,7 @@ def _count_task(table: Table, task: CountTask) -> DataFile:
                 pa.repeat(text, merged.num_rows) for text in (counted.column, counted.feature.counted_as)
             ]
             writer.write_table(pa.table([*labels, *merged.columns], schema=FILE_SCHEMA))
+            summaries[counted.key] = summarize(counted.feature, merged)
             rows += merged.num_rows
+        writer.add_key_value_metadata({SUMMARIES: json.dumps(summaries)})
     return DataFile(path, rows)

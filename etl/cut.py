@@ -1,5 +1,6 @@
 """Where the window is cut: training rows, then a validation slice, then the holdout, by age."""
 
+from collections.abc import Sequence
 from math import ceil
 from typing import NamedTuple
 
@@ -24,13 +25,19 @@ class Holdout(Settings):
 
 
 class Cut(NamedTuple):
-    """The row orders at which the two later parts begin."""
+    """The row orders at which the two later parts begin, and the first after the window."""
 
     validation: int
     holdout: int
+    end: int
 
 
-def find_cut(events: Events, window: dict[str, Day], holdout: Holdout) -> Cut:
+def find_cut(events: Events, days: Sequence[str], holdout: Holdout, seen: Cut | None = None) -> Cut:
+    """`seen` is the champion's cut. The holdout is at most half of the rows after its end.
+
+    Where there are none, the champion's holdout is used again, so that the two can be compared.
+    """
+    window = {day: events.days[day] for day in days}
     rows, clicks = sum(day.rows for day in window.values()), sum(day.clicks for day in window.values())
     if rows < MIN_ROWS:
         raise InputError(f"The training window holds {rows} rows, and a model needs at least {MIN_ROWS}.")
@@ -40,11 +47,19 @@ def find_cut(events: Events, window: dict[str, Day], holdout: Holdout) -> Cut:
         )
     most = min(holdout.max_rows, ceil(holdout.max_share * rows))
     orders, labels = _newest(events, window, 2 * most)
+    if seen and (unseen := int((orders >= seen.end).sum())):
+        most = min(most, ceil(unseen / 2))
     # The click rate comes from rows that no holdout could include, so its labels cannot move the cut.
     contested = orders >= orders[most - 1]
     rate = (clicks - int(labels[contested].sum())) / max(rows - int(contested.sum()), 1)
     size = min(most, ceil(holdout.clicks / rate)) if rate else most
-    return Cut(validation=int(orders[size + ceil(size / 2) - 1]), holdout=int(orders[size - 1]))
+    if seen and seen.end == orders[0] + 1 and seen.holdout in orders[: len(orders) * 2 // 3]:
+        size = int(np.flatnonzero(orders == seen.holdout)[0]) + 1
+    return Cut(
+        validation=int(orders[size + ceil(size / 2) - 1]),
+        holdout=int(orders[size - 1]),
+        end=int(orders[0]) + 1,
+    )
 
 
 def _newest(events: Events, window: dict[str, Day], count: int) -> tuple[np.ndarray, np.ndarray]:

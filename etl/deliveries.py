@@ -15,12 +15,15 @@ from clickcross.features.fingerprint import fingerprint
 class Tally(BaseModel):
     rows: int = 0
     clicks: int = 0
+    # Rows in each local hour.
+    hours: list[int] = [0] * 24
     # The sum of the rows' digests, modulo 2^64.
     digest: int = 0
 
     def add(self, other: "Tally") -> None:
         self.rows += other.rows
         self.clicks += other.clicks
+        self.hours = [own + more for own, more in zip(self.hours, other.hours, strict=True)]
         self.digest = (self.digest + other.digest) % 2**64
 
 
@@ -48,7 +51,10 @@ class Receipt(BaseModel):
 class Delivery(Receipt):
     size: int
     modified_ns: int
-    # A fingerprint of the settings that the file was read with.
+    # From {date} in its path.
+    day: str | None
+    # Fingerprints of `Source.meaning`, and of all the settings that it was read with.
+    meaning: str
     reading: str
 
 
@@ -56,6 +62,9 @@ class Delivery(Receipt):
 class Day:
     rows: int
     clicks: int
+    hours: tuple[int, ...]
+    # A file's rejects are shared among its days, in proportion to their rows.
+    rejected: float
     # One fingerprint for each file's rows in this day.
     parts: tuple[str, ...]
 
@@ -64,8 +73,13 @@ class Day:
         return fingerprint(self.parts)
 
 
+NO_ROWS = Day(0, 0, (0,) * 24, 0, ())
+
+
 class Deliveries(BaseModel):
     files: dict[str, Delivery] = {}
+    # The size and time of each file whose rows were removed.
+    retracted: dict[str, tuple[int, int]] = {}
     # Each source column as first spelled, with its Arrow type.
     columns: dict[str, str] = {}
     # The record is written before the job runs. The tasks leave this many receipts beside it.
@@ -103,15 +117,18 @@ class Deliveries(BaseModel):
 
     def days(self) -> dict[str, Day]:
         """Every day that has rows, oldest first."""
-        tallies = defaultdict(list)
+        totals, rejected, parts = (
+            defaultdict[str, Tally](Tally),
+            defaultdict[str, float](float),
+            defaultdict(list),
+        )
         for name, delivery in sorted(self.files.items()):
+            reject_rate = delivery.rejected / max(delivery.rows, 1)
             for day, tally in delivery.days.items():
-                tallies[day].append((name, tally))
+                totals[day].add(tally)
+                rejected[day] += reject_rate * tally.rows
+                parts[day].append(fingerprint(name, tally.digest))
         return {
-            day: Day(
-                rows=sum(tally.rows for _, tally in parts),
-                clicks=sum(tally.clicks for _, tally in parts),
-                parts=tuple(fingerprint(name, tally.digest) for name, tally in parts),
-            )
-            for day, parts in sorted(tallies.items())
+            day: Day(total.rows, total.clicks, tuple(total.hours), rejected[day], tuple(parts[day]))
+            for day, total in sorted(totals.items())
         }

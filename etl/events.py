@@ -1,14 +1,27 @@
 """A pinned version of the `events` table, as the later stages see it."""
 
-from collections.abc import Iterable
-from datetime import date, timedelta
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date
+from itertools import chain
+from math import ceil
 
-from clickcross.etl.deliveries import Day, Deliveries
+import numpy as np
+import pyarrow as pa
+
+from clickcross.etl.deliveries import NO_ROWS, Day, Deliveries
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import require_column, stored_name
+from clickcross.features.columns import LABEL, require_column, stored_name
 from clickcross.features.errors import ClickcrossError, InputError
 from clickcross.features.rowgroups import RowGroup, row_groups
 from clickcross.features.spec import Spec
+
+# Work on many days is committed in parts of about this size, so that a kill loses little.
+COMMIT_ROWS = 200_000_000
+COMMIT_DAYS = 100
+SAMPLED_GROUPS = 12
+
+# Raw columns by name, and their labels.
+RawRows = Iterator[tuple[dict[str, pa.Array], np.ndarray]]
 
 
 class Events:
@@ -19,23 +32,31 @@ class Events:
         self.deliveries.require_no_twins()
         self.days = self.deliveries.days()
 
-    def window(self, until: date | None, length: int) -> dict[str, Day]:
-        """The days with rows among the `length` that end with the newest one up to `until`."""
-        known = [day for day in self.days if until is None or day <= str(until)]
-        if not known:
-            if self.days:
-                raise InputError(
-                    f"There are no events up to {until}: the first day is {next(iter(self.days))}."
-                )
-            if self.deliveries.files:
-                raise InputError("The log files hold no rows.")
+    def day(self, day: str) -> Day:
+        return self.days.get(day, NO_ROWS)
+
+    def require_rows(self, until: date | None) -> None:
+        if not self.deliveries.files:
             raise InputError("The warehouse holds no events yet. Run `clickcross ingest` first.")
-        first = str(date.fromisoformat(known[-1]) - timedelta(length - 1))
-        return {day: self.days[day] for day in known if day >= first}
+        if not self.days:
+            raise InputError("The log files hold no rows.")
+        if until and str(until) < min(self.days):
+            raise InputError(f"There are no events up to {until}: the first day is {min(self.days)}.")
 
     def still_holds(self, day: str, parts: Iterable[str]) -> bool:
         """Whether rows that a day once had are all there unchanged; late rows may have joined them."""
         return day in self.days and set(parts) <= set(self.days[day].parts)
+
+    def in_commits(self, days: Iterable[str]) -> Iterator[list[str]]:
+        """At least one batch of days, even if it is empty."""
+        batch, rows = list[str](), 0
+        for day in days:
+            if rows >= COMMIT_ROWS or len(batch) == COMMIT_DAYS:
+                yield batch
+                batch, rows = [], 0
+            batch.append(day)
+            rows += self.days[day].rows
+        yield batch
 
     def stored_columns(self, spec: Spec) -> dict[str, str]:
         """The name in `events` of each column that the spec reads."""
@@ -52,3 +73,24 @@ class Events:
                     "something else has changed the table. Restore it, or ingest into a new warehouse."
                 )
         return groups
+
+    def groups_from(self, days: Iterable[str], order: int) -> list[RowGroup]:
+        return [group for group in chain(*self.row_groups(days).values()) if group.highest_order >= order]
+
+    def rows_from(self, days: Iterable[str], order: int, columns: Sequence[str]) -> RawRows:
+        """The rows from this order on."""
+        for group in self.groups_from(days, order):
+            read = group.read([LABEL], list(map(stored_name, columns)), order)
+            yield {name: read[stored_name(name)] for name in columns}, read[LABEL].to_numpy()
+
+    def sample(self, day: str, rows: int, columns: Sequence[str]) -> RawRows:
+        """About this many rows, spread over the day."""
+        groups = self.row_groups([day])[day]
+        groups = groups[:: ceil(len(groups) / SAMPLED_GROUPS)]
+        stride = ceil(sum(group.rows for group in groups) / rows)
+        for group in groups:
+            read = group.read([LABEL], list(map(stored_name, columns)))
+            yield (
+                {name: read[stored_name(name)][::stride] for name in columns},
+                read[LABEL].to_numpy()[::stride],
+            )

@@ -1,6 +1,7 @@
 """The fit stage: merges the window's counts into an encoding, kept in the `vocabulary` table."""
 
 import shutil
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -11,7 +12,7 @@ import pyarrow.feather as feather
 
 from clickcross.etl import spark
 from clickcross.etl.count import Counted, counted_features
-from clickcross.etl.cut import Holdout, find_cut
+from clickcross.etl.cut import Cut, Holdout, find_cut
 from clickcross.etl.deliveries import Day
 from clickcross.etl.events import Events
 from clickcross.etl.table import DataFile, Record
@@ -25,6 +26,7 @@ from clickcross.features.spec import Spec
 
 # Boundaries are fitted again once the window holds this many times the rows that they came from.
 REFIT_GROWTH = 10
+VOCABULARY_TABLE_SCHEMA = VOCABULARY_SCHEMA.append(pa.field("encoding", pa.string()))
 
 
 class FitTask(NamedTuple):
@@ -40,24 +42,37 @@ class FitInputs(NamedTuple):
     holdout_from: int
 
 
+class Fitted(NamedTuple):
+    id: str
+    # A fingerprint of the vocabularies that are not refreshed daily, such as bucket boundaries.
+    boundaries: str
+
+
+def current_encoding(warehouse: Warehouse, spec: Spec) -> Fitted | None:
+    """The encoding fitted last, if it is of this spec."""
+    record = warehouse.vocabulary.snapshot().record
+    return Fitted(record["current"], record["boundaries"]) if record.get("spec") == spec.fingerprint else None
+
+
 def fit(
     warehouse: Warehouse,
     events: Events,
     spec: Spec,
-    window: dict[str, Day],
+    days: Sequence[str],
     holdout: Holdout,
+    seen: Cut | None = None,
     refit: bool = False,
-) -> str:
-    """The id of the window's encoding, which becomes the current one."""
+) -> Fitted:
+    """The encoding of these days, which becomes the current one. It owes nothing to the holdout's labels."""
     vocabulary = warehouse.vocabulary.snapshot()
-    record = vocabulary.record
+    record, window = vocabulary.record, {day: events.days[day] for day in days}
     uses_clicks = any(feature.uses_clicks for feature in spec.features.values())
-    days = {name: day.fingerprint for name, day in window.items()}
-    inputs = fingerprint(spec.model_dump(), days, holdout.model_dump() if uses_clicks else None)
+    contents = {name: day.fingerprint for name, day in window.items()}
+    inputs = fingerprint(spec.fingerprint, contents, (holdout.model_dump(), seen) if uses_clicks else None)
     if record.get("inputs") == inputs and not refit:
-        return str(record["current"])
+        return Fitted(record["current"], record["boundaries"])
 
-    basis = record.get("boundaries")
+    basis = record.get("basis")
     if refit or not basis or _outgrown(basis, events, window):
         rows = sum(day.rows for day in window.values())
         basis, kept = {"rows": rows, "days": {name: day.parts for name, day in window.items()}}, {}
@@ -66,9 +81,8 @@ def fit(
 
     shared = FitInputs(list(chain(*warehouse.counts.snapshot().paths(window).values())), [], 0)
     if uses_clicks:
-        cut = find_cut(events, window, holdout).holdout
-        groups = [group for group in chain(*events.row_groups(window).values()) if group.highest_order >= cut]
-        shared = shared._replace(holdout_groups=groups, holdout_from=cut)
+        cut = find_cut(events, days, holdout, seen).holdout
+        shared = shared._replace(holdout_groups=events.groups_from(days, cut), holdout_from=cut)
     encoding = Encoding(spec, _fitted(warehouse, counted_features(events, spec), shared) | kept)
 
     added = []
@@ -78,11 +92,13 @@ def fit(
         with atomically(folder) as draft:
             encoding.save(draft)
         added = [DataFile(f"{folder.name}/{VOCABULARY_FILE}", sum(map(len, encoding.vocabularies.values())))]
-    schema = VOCABULARY_SCHEMA.append(pa.field("encoding", pa.string()))
+    lasting = {name: values.tolist() for name, values in _lasting_vocabularies(encoding, spec).items()}
+    fitted = Fitted(encoding.id, fingerprint(lasting))
+    record = {"current": fitted.id, "boundaries": fitted.boundaries, "spec": spec.fingerprint}
     warehouse.vocabulary.commit(
-        schema, added, [], {"current": encoding.id, "inputs": inputs, "boundaries": basis}
+        VOCABULARY_TABLE_SCHEMA, added, [], record | {"inputs": inputs, "basis": basis}
     )
-    return encoding.id
+    return fitted
 
 
 def _outgrown(basis: Record, events: Events, window: dict[str, Day]) -> bool:

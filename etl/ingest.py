@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import date
 from fnmatch import fnmatchcase
 from itertools import pairwise
 
@@ -11,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from clickcross.etl import spark
-from clickcross.etl.deliveries import Deliveries, Delivery
-from clickcross.etl.discovery import SourcePath
-from clickcross.etl.ingest_plan import DueFile, due_files, merged_columns, reading_of, require_covered
+from clickcross.etl.deliveries import Deliveries
+from clickcross.etl.ingest_plan import DueFile, Logs, Span, delivery_of, merged_columns, open_due, plan_files
 from clickcross.etl.ingest_task import REJECT_SCHEMA, IngestJob, Piece
 from clickcross.etl.table import APP_ID
 from clickcross.etl.warehouse import Warehouse
@@ -35,43 +33,49 @@ class Ingested:
     rows: int
     rejected: int
     days: list[str]
+    # What each file that has not arrived yet is waiting for.
+    waiting: dict[str, str]
 
 
-def ingest(
-    warehouse: Warehouse, source: Source, path: SourcePath, needed: Sequence[str], until: date | None = None
-) -> Ingested:
+def ingest(warehouse: Warehouse, logs: Logs, span: Span, force: bool = False) -> Ingested:
     """Brings in the files that are new or changed. A changed file replaces the rows it gave before."""
-    held = _settled(warehouse)
-    found = path.files(skip=warehouse.path)
-    if not found and not any(map(path.covers, held.files)):
-        raise path.missing()
-    require_covered(held, path)
-    wanted = [file for file in found if not (until and file.day and file.day > until)]
-    due = due_files(held, wanted, source, needed)
+    held, source = _settled(warehouse), logs.source
+    planned = plan_files(held, logs, warehouse.path, span, force)
+    due = open_due(held, planned, logs)
     for batch in _commit_batches(due):
         held = _write(warehouse, source, held, batch, drop=[])
-    if renamed := _renamed(held, {file.name for file in found}):
+    if renamed := _renamed(held, {file.name for file, _ in planned}):
         held = _write(warehouse, source, held, [], drop=renamed)
     held.require_no_twins()
     read = [held.files[one.file.name] for one in due]
     for delivery in read:
+        if not delivery.rows:
+            log.warning("%s holds no rows.", delivery.name)
         if delivery.rejected:
             log.warning(
                 "%s: %d bad rows went to %s.", delivery.name, delivery.rejected, warehouse.rejects.path
             )
+    waiting = {
+        file.name: need.why for file, need in planned if need.state == "waiting" and span.holds(file.day)
+    }
     days = sorted({day for delivery in read for day in delivery.days})
-    return Ingested(len(read), sum(one.rows for one in read), sum(one.rejected for one in read), days)
+    return Ingested(
+        len(read), sum(one.rows for one in read), sum(one.rejected for one in read), days, waiting
+    )
 
 
-def retract(warehouse: Warehouse, source: Source, patterns: Sequence[str]) -> list[str]:
-    """Removes the rows of the files named, by name or glob as `events` knows them."""
+def retract(warehouse: Warehouse, logs: Logs, patterns: Sequence[str]) -> list[str]:
+    """Removes the rows of the files named, by name or glob as `events` knows them.
+
+    A file that is still there stays out until it changes.
+    """
     held, names = _settled(warehouse), set()
     for pattern in patterns:
         matches = {name for name in held.files if name == pattern or fnmatchcase(name, pattern)}
         if not matches:
             raise InputError(f"The warehouse holds no rows of {pattern}. {suggestion(pattern, held.files)}")
         names |= matches
-    _write(warehouse, source, held, [], drop=sorted(names))
+    _write(warehouse, logs.source, held, [], drop=sorted(names))
     return sorted(names)
 
 
@@ -97,8 +101,6 @@ def _write(
     warehouse: Warehouse, source: Source, held: Deliveries, due: list[DueFile], drop: list[str]
 ) -> Deliveries:
     """One Spark job and one commit: adds the due files' rows, in place of their old ones and `drop`'s."""
-    from py4j.protocol import Py4JJavaError
-    from pyspark.errors import PySparkException
     from pyspark.sql.pandas.types import from_arrow_schema
 
     session, events = spark.session(), warehouse.events
@@ -108,12 +110,10 @@ def _write(
     after = held.model_copy(deep=True)
     after.columns, after.receipts_due = merged_columns(held.columns, [one.log for one in due]), len(pieces)
     for name in drop:
-        del after.files[name]
-    for file in (one.file for one in due):
-        reading = reading_of(source, file.day)
-        after.files[file.name] = Delivery(
-            name=file.name, size=file.size, modified_ns=file.modified_ns, reading=reading
-        )
+        gone = after.files.pop(name)
+        after.retracted[name] = (gone.size, gone.modified_ns)
+    after.files |= {one.file.name: delivery_of(one.file, source) for one in due}
+    after.retracted = {name: was for name, was in after.retracted.items() if name not in after.files}
     sequence = events.next_sequence()
     events.write_record(sequence, after.as_record())
 
@@ -134,7 +134,7 @@ def _write(
     try:
         with spark.reporting("Ingesting"):
             writer.save(str(events.path))
-    except (PySparkException, Py4JJavaError):
+    except ClickcrossError:
         job.raise_input_error()
         raise
     if events.snapshot().sequence != sequence:

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from clickcross.etl.deliveries import Deliveries
+from clickcross.etl.arrival import Arrival
+from clickcross.etl.deliveries import Deliveries, Delivery
 from clickcross.etl.discovery import SourceFile, SourcePath
 from clickcross.etl.ingest_task import Piece
+from clickcross.etl.need import FORCED, FRESH, Need
 from clickcross.features.columns import find_column, require_column
 from clickcross.features.errors import InputError
 from clickcross.features.fingerprint import fingerprint
@@ -18,6 +22,91 @@ from clickcross.features.source import Source
 from clickcross.features.values import text_type
 
 PARQUET_PIECE_ROWS = 1_000_000
+
+
+class Logs(NamedTuple):
+    """All that the config says about the logs."""
+
+    source: Source
+    path: SourcePath
+    arrival: Arrival
+    # The columns that the features read.
+    needed: Sequence[str]
+
+
+class Span(NamedTuple):
+    """A range of days, both ends included."""
+
+    first: date | None = None
+    last: date | None = None
+
+    def holds(self, day: date | str | None) -> bool:
+        """A day that is not known may be in any span."""
+        return day is None or str(self.first or date.min) <= str(day) <= str(self.last or date.max)
+
+
+class PlannedFile(NamedTuple):
+    file: SourceFile
+    need: Need
+
+
+def delivery_of(file: SourceFile, source: Source) -> Delivery:
+    """A file's entry in the record, before its rows are counted."""
+    return Delivery(
+        name=file.name,
+        size=file.size,
+        modified_ns=file.modified_ns,
+        day=file.day and str(file.day),
+        meaning=source.meaning(),
+        reading=fingerprint(source.model_dump(exclude={"path", "max_reject_share"}), file.day),
+    )
+
+
+def plan_files(
+    held: Deliveries, logs: Logs, warehouse: Path, span: Span, force: bool = False
+) -> list[PlannedFile]:
+    """Every file that the source path covers, with its need. One outside the span is never due."""
+    found = [file for file in logs.path.files(skip=warehouse) if not logs.arrival.is_marker(file)]
+    if not found and not any(map(logs.path.covers, held.files)):
+        raise logs.path.missing()
+    _require_one_source(held, logs, {file.name for file in found})
+    waiting, planned = logs.arrival.waiting(found), []
+    for file in found:
+        if held.retracted.get(file.name) == (file.size, file.modified_ns):
+            continue
+        was, now = held.files.get(file.name), delivery_of(file, logs.source)
+        if was is None:
+            need = Need("missing", "it is new")
+        elif was.reading != now.reading:
+            need = Need("stale", "the source settings changed")
+        elif (was.size, was.modified_ns) != (now.size, now.modified_ns):
+            need = Need("stale", "it was delivered again")
+        else:
+            need = FORCED if force and any(map(span.holds, was.days)) else FRESH
+        # Rows read under other settings must not stay beside these, whatever their day.
+        if need.due and need != FORCED and not (was and was.meaning != now.meaning):
+            if file.name in waiting:
+                need = Need("waiting", waiting[file.name])
+            elif not span.holds(file.day):
+                need = Need("waiting", "it is outside the dates asked for")
+        planned.append(PlannedFile(file, need))
+    return planned
+
+
+def _require_one_source(held: Deliveries, logs: Logs, present: set[str]) -> None:
+    """Rows of a file that was archived stay. Rows of another source must not be mixed in unnoticed."""
+    remedy = "drop them with `clickcross ingest --retract FILE`, or use another warehouse."
+    for name, delivery in held.files.items():
+        if not logs.path.covers(name):
+            raise InputError(
+                f"The warehouse holds rows of {name}, which source.path no longer covers. "
+                f"Widen source.path to keep them, {remedy}"
+            )
+        if name not in present and delivery.meaning != logs.source.meaning():
+            raise InputError(
+                f"The label, time or time zone changed, and {name} is gone, so its rows cannot be read "
+                f"again. Bring the file back, {remedy}"
+            )
 
 
 @dataclass(frozen=True)
@@ -40,31 +129,21 @@ class DueFile:
         return pieces
 
 
-def reading_of(source: Source, file_day: date | None) -> str:
-    return fingerprint(source.reading(), None if source.time else file_day)
-
-
-def due_files(
-    held: Deliveries, found: Sequence[SourceFile], source: Source, needed: Sequence[str]
-) -> list[DueFile]:
-    """The files that are new or changed, opened and checked. `needed` names the features' columns."""
-    due = []
-    for file in found:
-        was = held.files.get(file.name)
-        now = (file.size, file.modified_ns, reading_of(source, file.day))
-        if was is None or (was.size, was.modified_ns, was.reading) != now:
-            due.append(DueFile(file, LogFile.open(file.path, source, [source.label, *needed])))
-    logs = [one.log for one in due if one.log.columns]
-    for log in logs:
+def open_due(held: Deliveries, planned: Sequence[PlannedFile], logs: Logs) -> list[DueFile]:
+    """The due files, with their columns checked."""
+    source = logs.source
+    expected = [source.label, *logs.needed]
+    due = [DueFile(file, LogFile.open(file.path, source, expected)) for file, need in planned if need.due]
+    opened = [one.log for one in due if one.log.columns]
+    for log in opened:
         for column in filter(None, [source.label, source.time]):
             log.require(column)
     if not source.header:
-        _require_same_width(
-            logs, held if len(due) < len(held.files.keys() | {file.name for file in found}) else None
-        )
-    columns = list(merged_columns(held.columns, logs))
-    for column in needed if columns else ():
-        require_column(column, columns, str(logs[0].path) if len(logs) == 1 else "the logs")
+        others_stay = held.files.keys() - {one.file.name for one in due}
+        _require_same_width(opened, len(held.columns) if others_stay else 0)
+    columns = list(merged_columns(held.columns, opened))
+    for column in logs.needed if columns else ():
+        require_column(column, columns, str(opened[0].path) if len(opened) == 1 else "the logs")
     return due
 
 
@@ -80,22 +159,11 @@ def merged_columns(known: dict[str, str], logs: Sequence[LogFile]) -> dict[str, 
     return columns
 
 
-def _require_same_width(logs: Sequence[LogFile], held: Deliveries | None) -> None:
+def _require_same_width(logs: Sequence[LogFile], width: int) -> None:
     """Without names, a column more or less would shift the others unnoticed."""
-    widths = [len(held.columns)] if held and held.columns else []
     for log in (log for log in logs if log.layout):
-        widths.append(len(log.columns))
-        if widths[-1] != widths[0]:
+        width = width or len(log.columns)
+        if len(log.columns) != width:
             raise InputError(
-                f"{log.path} has no header and {widths[-1]} columns, but the other logs have {widths[0]}."
+                f"{log.path} has no header and {len(log.columns)} columns, but the other logs have {width}."
             )
-
-
-def require_covered(held: Deliveries, path: SourcePath) -> None:
-    """Rows of a file that was archived stay. Rows of another source must not be mixed in unnoticed."""
-    if strays := [name for name in held.files if not path.covers(name)]:
-        more = f" and {len(strays) - 1} more files" if len(strays) > 1 else ""
-        raise InputError(
-            f"The warehouse holds rows of {strays[0]}{more}, which source.path no longer covers. Widen "
-            "source.path to keep them, drop them with `clickcross ingest --retract`, or use another warehouse."
-        )

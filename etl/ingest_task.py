@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clickcross.etl.deliveries import Receipt, Tally
 from clickcross.etl.table import DataFile, Table
-from clickcross.features.columns import DAY, LABEL, ORDER, ROW, name_key, stored_name
+from clickcross.features.columns import DAY, LABEL, ORDER, ROW, TIME, name_key, stored_name
 from clickcross.features.errors import InputError
 from clickcross.features.files import write_text
 from clickcross.features.fingerprint import row_digests
@@ -79,7 +80,7 @@ class IngestJob:
 
         stamper = Stamper(piece.log, self.source, piece.name, piece.day)
         for batch, stamps in stamper.events(reject, piece.row_groups, piece.first_row):
-            receipt.add(Receipt(name=piece.name, days=_tallies(batch, stamps)))
+            receipt.add(Receipt(name=piece.name, days=_tallies(batch, stamps, self.source.timezone)))
             own = dict(zip(map(name_key, batch.schema.names), batch.columns, strict=True))
             columns = [
                 own.get(name_key(field.name)) or pa.nulls(len(batch), field.type) for field in self.columns
@@ -97,16 +98,18 @@ class IngestJob:
             rejected.clear()
 
 
-def _tallies(batch: pa.RecordBatch, stamps: pa.RecordBatch) -> dict[str, Tally]:
+def _tallies(batch: pa.RecordBatch, stamps: pa.RecordBatch, timezone: str) -> dict[str, Tally]:
     labels, days = stamps[LABEL].to_numpy(), stamps[DAY].cast(pa.int32()).to_numpy()
+    hours = pl.Series(stamps[TIME]).dt.convert_time_zone(timezone).dt.hour().fill_null(0).to_numpy()
     digests = row_digests(batch, [labels, stamps[ROW].to_numpy(), stamps[ORDER].to_numpy() >> DRAW_BITS])
     distinct, which = np.unique(days, return_inverse=True)
     sums = np.zeros(len(distinct), np.uint64)
     np.add.at(sums, which, digests)
-    tallied = zip(
-        distinct.tolist(), np.bincount(which), np.bincount(which, labels), sums.tolist(), strict=True
-    )
+    by_hour = np.bincount(which * 24 + hours, minlength=24 * len(distinct)).reshape(-1, 24)
+    tallied = zip(distinct.tolist(), by_hour.tolist(), np.bincount(which, labels), sums.tolist(), strict=True)
     return {
-        str(UNDATED + timedelta(day)): Tally(rows=int(rows), clicks=int(clicks), digest=digest)
-        for day, rows, clicks, digest in tallied
+        str(UNDATED + timedelta(day)): Tally(
+            rows=sum(hourly), clicks=int(clicks), hours=hourly, digest=digest
+        )
+        for day, hourly, clicks, digest in tallied
     }

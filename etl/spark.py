@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -98,22 +99,25 @@ def run_tasks(title: str, work: Callable[[Item], Result], items: Sequence[Item])
     with reporting(title):
         results = tasks.map(partial(_result_or_error, work)).collect()
     for result in results:
-        if isinstance(result, ClickcrossError):
+        if isinstance(result, ClickcrossError | OSError):
             raise result
     return results  # type: ignore[return-value]
 
 
-def _result_or_error(work: Callable[[Item], Result], item: Item) -> Result | ClickcrossError:
+def _result_or_error(work: Callable[[Item], Result], item: Item) -> Result | Exception:
     """Spark would wrap a raised error in pages of traceback."""
     try:
         return work(item)
-    except ClickcrossError as error:
+    except (ClickcrossError, OSError) as error:
         return error
 
 
 @contextmanager
 def reporting(title: str) -> Iterator[None]:
-    """Reports the share of tasks done in the block's Spark jobs."""
+    """Reports the share of tasks done in the block's Spark jobs, and a failure by its first cause."""
+    from py4j.protocol import Py4JJavaError
+    from pyspark.errors import PySparkException
+
     context, group, finished = session().sparkContext, uuid4().hex, threading.Event()
     tracker = context.statusTracker()
 
@@ -133,6 +137,9 @@ def reporting(title: str) -> Iterator[None]:
     watcher.start()
     try:
         yield
+    except (Py4JJavaError, PySparkException) as error:
+        causes = re.findall(r"^(?:Caused by: |: )?([\w.$]+(?:Error|Exception): .*)", str(error), re.MULTILINE)
+        raise ClickcrossError(f"{title} failed in Spark: {causes[-1] if causes else error}") from error
     finally:
         finished.set()
         watcher.join()

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 from uuid import uuid4
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 from deltalake import DeltaTable, Schema
 from deltalake.transaction import AddAction, CommitProperties, RemoveAction, Transaction
 
@@ -92,7 +93,14 @@ class Table:
         delta.create_write_transaction(
             actions, "append", delta.schema(), partitions, commit_properties=properties
         )
-        self.forget_records_before(sequence)
+        if record is not None:
+            self.forget_records_before(sequence)
+
+    def replace(self, rows: pa.Table, record: Record) -> None:
+        """Rewrites a small table without partitions."""
+        path = self.new_path()
+        pq.write_table(rows, self.path / path)
+        self.commit(rows.schema, [DataFile(path, rows.num_rows)], self.snapshot().files()[""], record)
 
     def partition_of(self, path: str) -> str:
         return path.split("/")[0].partition("=")[2] if self.partition else ""
@@ -132,6 +140,10 @@ class Snapshot:
         """The absolute paths of these partitions' files."""
         files = self.files()
         return {value: [str(self.table.path / path) for path in files[value]] for value in partitions}
+
+    def rows(self) -> list[dict[str, Any]]:
+        """All of a small table without partitions."""
+        return [row for path in self.paths([""])[""] for row in pq.ParquetFile(path).read().to_pylist()]
 
     def _require_plain_files(self, delta: DeltaTable) -> None:
         features = set(delta.protocol().reader_features or [])

@@ -29,6 +29,17 @@ class Warehouse:
         self.counts = Table(path / "counts", DAY)
         self.vocabulary = Table(path / "vocabulary", "encoding")
         self.features = Table(path / "features", DAY)
+        self.checks = Table(path / "checks", None)
+        self.runs = Table(path / "runs", None)
+        self.tables = [
+            self.events,
+            self.rejects,
+            self.counts,
+            self.vocabulary,
+            self.features,
+            self.checks,
+            self.runs,
+        ]
         self.models = path / "models"
 
     def encoding_folder(self, encoding_id: str) -> Path:
@@ -52,8 +63,7 @@ class Warehouse:
 
     def _claim(self) -> None:
         """Makes the folder a warehouse, unless that would take over someone else's tables."""
-        ours = [self.events, self.rejects, self.counts, self.vocabulary, self.features]
-        taken = [path.name for path in [self.models, *(table.path for table in ours)] if path.exists()]
+        taken = [path.name for path in [self.models, *(table.path for table in self.tables)] if path.exists()]
         if taken and not self._marker.exists():
             raise InputError(
                 f"{self.path} is no clickcross warehouse, yet it holds {taken[0]!r}. Choose another folder."

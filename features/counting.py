@@ -6,8 +6,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from clickcross.features.kinds import Feature
-from clickcross.features.values import Distinct
+from clickcross.features.health import ColumnSummary
+from clickcross.features.kinds.base import COARSE_BINS, Feature
+from clickcross.features.values import Distinct, column_of
 
 COUNT_SCHEMA = pa.schema([("value", pa.string()), ("impressions", pa.int64()), ("clicks", pa.int64())])
 # Parts wait until they hold this many rows, or as many as are merged already, so that work stays linear.
@@ -31,6 +32,12 @@ def merge_counts(parts: Iterable[pa.Table]) -> pa.Table:
         if waiting_rows > max(MERGE_AFTER_ROWS, merged.num_rows):
             merged, waiting, waiting_rows = _summed([merged, *waiting]), [], 0
     return _summed([merged, *waiting])
+
+
+def summarize(feature: Feature, counts: pa.Table) -> ColumnSummary:
+    bins, impressions = feature.coarse_bins(column_of(counts["value"])), counts["impressions"].to_numpy()
+    missing, *histogram = (np.bincount(bins + 1, impressions, COARSE_BINS + 1) / impressions.sum()).tolist()
+    return ColumnSummary(missing, [round(share, 4) for share in histogram])
 
 
 def without_clicks(counts: pa.Table) -> pa.Table:

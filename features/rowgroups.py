@@ -18,8 +18,14 @@ class RowGroup(NamedTuple):
     lowest_order: int
     highest_order: int
 
-    def read(self, columns: Sequence[str], coded: Sequence[str] = ()) -> dict[str, pa.Array]:
+    def read(
+        self, columns: Sequence[str], coded: Sequence[str] = (), from_order: int = 0
+    ) -> dict[str, pa.Array]:
         """`columns` plainly and `coded` as dictionaries. A column that the file lacks is all null."""
+        if from_order > self.lowest_order:
+            read = self.read([*columns, ORDER], coded)
+            newer = read[ORDER].to_numpy() >= from_order
+            return {name: column.filter(newer) for name, column in read.items()}
         metadata, present = _footer(self.path)
         found = {name: present.get(name_key(name)) for name in [*columns, *coded]}
         dictionaries = [found[name] for name in coded if found[name]]

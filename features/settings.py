@@ -1,10 +1,35 @@
 """The base of every section of the config."""
 
-from typing import Any
+import re
+from datetime import timedelta
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
 
 from clickcross.features.errors import suggestion
+
+UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+
+
+def as_timedelta(duration: str) -> timedelta:
+    if not re.fullmatch(r"\d{1,5}[smhd]", duration):
+        raise ValueError(f"it should be a duration such as 90s, 10m, 6h or 14d, not {duration!r}.")
+    return timedelta(**{UNITS[duration[-1]]: int(duration[:-1])})
+
+
+def _duration(text: str) -> str:
+    as_timedelta(text)
+    return text
+
+
+def _whole_days(text: str) -> str:
+    if not re.fullmatch(r"[1-9]\d{0,3}d", text):
+        raise ValueError(f"it should be a number of days such as 28d, not {text!r}.")
+    return text
+
+
+Duration = Annotated[str, AfterValidator(_duration)]
+Days = Annotated[str, AfterValidator(_whole_days)]
 
 
 class Settings(BaseModel):

@@ -1,15 +1,17 @@
 """What a log is: where it lies, how its files are read, and which columns are the label and the time."""
 
 import codecs
-from zoneinfo import available_timezones
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 import polars as pl
 import pyarrow as pa
 from pydantic import Field, field_validator
 
+from clickcross.features.columns import name_key
 from clickcross.features.errors import suggestion
+from clickcross.features.fingerprint import fingerprint
 from clickcross.features.settings import Settings
-from clickcross.features.times import NAMED_FORMATS, parse_times
+from clickcross.features.times import DIGIT_PATTERNS, NAMED_FORMATS, parse_times
 
 
 class Source(Settings):
@@ -27,8 +29,8 @@ class Source(Settings):
     @classmethod
     def _known_zone(cls, name: str) -> str:
         try:
-            pl.Series([0], dtype=pl.Datetime("us", "UTC")).dt.convert_time_zone(name).dt.date()
-        except pl.exceptions.PolarsError:
+            ZoneInfo(name)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
             hint = suggestion(name, sorted(available_timezones()))
             raise ValueError(f"unknown time zone {name!r}. {hint}") from None
         return name
@@ -36,7 +38,7 @@ class Source(Settings):
     @field_validator("time_format")
     @classmethod
     def _usable_format(cls, name: str | None) -> str | None:
-        if name is None or name in NAMED_FORMATS:
+        if name is None or name in NAMED_FORMATS or name in DIGIT_PATTERNS:
             return name
         if "%" not in name:
             raise ValueError(f"{name!r} is no named format or % pattern. {suggestion(name, NAMED_FORMATS)}")
@@ -54,6 +56,6 @@ class Source(Settings):
         except LookupError:
             raise ValueError(f"unknown text encoding {name!r}") from None
 
-    def reading(self) -> dict[str, object]:
-        """The settings that decide what a file's rows become."""
-        return self.model_dump(exclude={"path", "max_reject_share"})
+    def meaning(self) -> str:
+        """What a row's stamps stand for. Rows that differ in this cannot share a table or a model."""
+        return fingerprint(name_key(self.label), self.time and (name_key(self.time), self.timezone))

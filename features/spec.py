@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from clickcross.features.columns import first_repeat
 from clickcross.features.errors import suggestion
+from clickcross.features.fingerprint import fingerprint
 from clickcross.features.kinds import KINDS, Feature
 from clickcross.features.settings import Settings
 
@@ -41,6 +42,10 @@ class Spec(Settings):
                     hint = suggestion(member, self.features)
                     raise ValueError(f"the cross {name!r} uses {member!r}, which is no feature. {hint}")
         return self
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.model_dump(include={"features", "crosses"}))
 
     @property
     def fields(self) -> list[str]:

@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 
 from clickcross.features.errors import InputError
 
-NULL = pa.scalar(None, pa.string())
-BOOLEANS = pa.array(["True", "TRUE", "False", "FALSE"])
+BOOLEANS = ["True", "TRUE", "False", "FALSE"]
 NO_NUMBER = ["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]
 
 
@@ -95,8 +94,8 @@ def canonical_ids(texts: pa.Array) -> pa.Array:
     if b"." in raw:
         ids = pc.replace_substring_regex(ids, r"^(-?\d+)\.0+$", r"\1")
     if b"T" in raw or b"F" in raw:
-        ids = pc.if_else(pc.is_in(ids, BOOLEANS), pc.ascii_lower(ids), ids)
-    return pc.if_else(pc.equal(pc.binary_length(ids), 0), NULL, ids)
+        ids = pc.if_else(pc.is_in(ids, pa.array(BOOLEANS)), pc.ascii_lower(ids), ids)
+    return pc.if_else(pc.equal(pc.binary_length(ids), 0), pa.scalar(None, pa.string()), ids)
 
 
 def parse_numbers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:

@@ -7,10 +7,21 @@ if TYPE_CHECKING:
     from clickcross.features.errors import ClickcrossError as ClickcrossError
     from clickcross.features.errors import InputError as InputError
     from clickcross.features.errors import NeedsAttention as NeedsAttention
+    from clickcross.jobs.backfilling import backfill as backfill
+    from clickcross.jobs.backfilling import plan_backfill as plan_backfill
+    from clickcross.jobs.champions import models as models
+    from clickcross.jobs.champions import promote as promote
+    from clickcross.jobs.champions import rollback as rollback
+    from clickcross.jobs.cleanup import gc as gc
     from clickcross.jobs.config import Config as Config
     from clickcross.jobs.config import load_config as load_config
+    from clickcross.jobs.days import accept_day as accept_day
+    from clickcross.jobs.days import check_days as check_days
+    from clickcross.jobs.days import day_arrived as day_arrived
+    from clickcross.jobs.days import skip_day as skip_day
     from clickcross.jobs.demo_run import demo as demo
     from clickcross.jobs.installing import install as install
+    from clickcross.jobs.overview import status as status
     from clickcross.jobs.pipeline import features as features
     from clickcross.jobs.pipeline import ingest as ingest
     from clickcross.jobs.pipeline import run as run
@@ -22,9 +33,14 @@ if TYPE_CHECKING:
 # Imported on first use, so that `--help` does not wait for Arrow or torch.
 _HOMES = {
     "features.errors": ["ClickcrossError", "InputError", "NeedsAttention"],
+    "jobs.backfilling": ["backfill", "plan_backfill"],
+    "jobs.champions": ["models", "promote", "rollback"],
+    "jobs.cleanup": ["gc"],
     "jobs.config": ["Config", "load_config"],
+    "jobs.days": ["accept_day", "check_days", "day_arrived", "skip_day"],
     "jobs.demo_run": ["demo"],
     "jobs.installing": ["install"],
+    "jobs.overview": ["status"],
     "jobs.pipeline": ["features", "ingest", "run", "train"],
     "jobs.scoring": ["score"],
     "jobs.starter": ["init"],

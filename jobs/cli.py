@@ -1,8 +1,11 @@
-"""The command line. Each command calls the function of the same name in `clickcross.jobs`."""
+"""The command line. Each command calls one function of `clickcross.jobs`."""
 
+from collections.abc import Callable
+from functools import wraps
 from importlib import metadata
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -15,21 +18,53 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
+days = typer.Typer(no_args_is_help=True, help="Check days, and settle one that is quarantined.")
+app.add_typer(days, name="days")
+
 DEFAULT_CONFIG = Path("clickcross.yaml")
 
 ConfigFile = Annotated[Path, Option("--config", "-c", metavar="FILE", help="The config file.")]
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config value.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON document.")]
-Date = Annotated[str | None, Option(metavar="YYYY-MM-DD", help="The last day to use.  [default: the newest]")]
+Day = Annotated[str, Argument(metavar="YYYY-MM-DD")]
+Date = Annotated[str | None, Option(metavar="YYYY-MM-DD", help="The last day to use; by default the newest.")]
 Model = Annotated[str | None, Option(metavar="NAME", help="The model to train, in place of model.name.")]
 Workers = Annotated[
-    int | None, Option(metavar="N", help="Training processes, one GPU each where there are GPUs.")
+    int | None, Option(metavar="N", help="Training processes, a GPU each where there are GPUs.")
 ]
 Backend = Annotated[
-    str | None, Option(metavar="horovod|torch", help="How workers talk.  [default: horovod if built]")
+    str | None, Option(metavar="horovod|torch", help="How workers talk; Horovod if it is built.")
 ]
-Promote = Annotated[bool, Option(help="Make the model the champion.")]
+Full = Annotated[bool, Option("--full", help="Retrain from nothing, even where a warm start would do.")]
+Promote = Annotated[bool, Option(help="Make the model the champion if it passes the gate.")]
 Refit = Annotated[bool, Option("--refit", help="Fit the bucket boundaries anew.")]
+
+
+def configured(group: typer.Typer, describe: Callable[[Any], str]) -> Callable[[Callable[..., Any]], None]:
+    """Registers a function of the loaded config as a command that also takes -c, --set and --json."""
+
+    def register(function: Callable[..., Any]) -> None:
+        @wraps(function)
+        def command(config: Path, overrides: list[str] | None, as_json: bool, **options: Any) -> None:
+            execute(lambda: function(jobs.load_config(config, overrides or ()), **options), describe, as_json)
+
+        shared = [
+            ("config", ConfigFile, DEFAULT_CONFIG),
+            ("overrides", Overrides, None),
+            ("as_json", Json, False),
+        ]
+        parameters = [
+            *list(signature(function).parameters.values())[1:],
+            *(
+                Parameter(name, Parameter.KEYWORD_ONLY, annotation=kind, default=default)
+                for name, kind, default in shared
+            ),
+        ]
+        command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        group.command()(command)
+
+    return register
 
 
 def _print_version(asked: bool) -> None:
@@ -87,92 +122,131 @@ def init(
     )
 
 
-@app.command()
+@configured(app, summaries.ran)
 def run(
+    config: "jobs.Config",
     date: Date = None,
     model: Model = None,
     workers: Workers = None,
     backend: Backend = None,
+    full: Full = False,
     promote: Promote = True,
     refit: Refit = False,
-    config: ConfigFile = DEFAULT_CONFIG,
-    overrides: Overrides = None,
-    as_json: Json = False,
-) -> None:
-    """Do all that is due: ingest, features and training."""
-    execute(
-        lambda: jobs.run(
-            jobs.load_config(config, overrides or ()),
-            date=date,
-            model=model,
-            workers=workers,
-            backend=backend,
-            promote=promote,
-            refit=refit,
-        ),
-        summaries.ran,
-        as_json,
+) -> Any:
+    """Do all that is due: ingest, checks, features, training and the gate."""
+    return jobs.run(
+        config,
+        date=date,
+        model=model,
+        workers=workers,
+        backend=backend,
+        full=full,
+        promote=promote,
+        refit=refit,
     )
 
 
-@app.command()
+@configured(app, summaries.ingested)
 def ingest(
+    config: "jobs.Config",
     date: Date = None,
     retract: Annotated[
         list[str] | None, Option(metavar="FILE", help="Remove a source file's rows instead.")
     ] = None,
-    config: ConfigFile = DEFAULT_CONFIG,
-    overrides: Overrides = None,
-    as_json: Json = False,
-) -> None:
+) -> Any:
     """Read new and changed log files into the events table."""
-    execute(
-        lambda: jobs.ingest(jobs.load_config(config, overrides or ()), date=date, retract=retract or ()),
-        summaries.ingested,
-        as_json,
-    )
+    return jobs.ingest(config, date=date, retract=retract or ())
 
 
-@app.command()
-def features(
-    date: Date = None,
-    refit: Refit = False,
-    config: ConfigFile = DEFAULT_CONFIG,
-    overrides: Overrides = None,
-    as_json: Json = False,
-) -> None:
-    """Count, fit and encode the training window."""
-    execute(
-        lambda: jobs.features(jobs.load_config(config, overrides or ()), date=date, refit=refit),
-        summaries.built,
-        as_json,
-    )
+@configured(app, summaries.built)
+def features(config: "jobs.Config", date: Date = None, refit: Refit = False) -> Any:
+    """Count, check, fit and encode the training window."""
+    return jobs.features(config, date=date, refit=refit)
 
 
-@app.command()
+@configured(app, summaries.ran)
 def train(
+    config: "jobs.Config",
     date: Date = None,
     model: Model = None,
     workers: Workers = None,
     backend: Backend = None,
+    full: Full = False,
     promote: Promote = True,
-    config: ConfigFile = DEFAULT_CONFIG,
-    overrides: Overrides = None,
-    as_json: Json = False,
-) -> None:
-    """Train and publish a model from the events already ingested."""
-    execute(
-        lambda: jobs.train(
-            jobs.load_config(config, overrides or ()),
-            date=date,
-            model=model,
-            workers=workers,
-            backend=backend,
-            promote=promote,
-        ),
-        summaries.ran,
-        as_json,
+) -> Any:
+    """Train and gate a model on the events already ingested."""
+    return jobs.train(
+        config, date=date, model=model, workers=workers, backend=backend, full=full, promote=promote
     )
+
+
+@configured(app, summaries.backfilled)
+def backfill(
+    config: "jobs.Config",
+    first: Annotated[str, Option("--from", metavar="YYYY-MM-DD", help="The first day.")],
+    last: Annotated[str, Option("--to", metavar="YYYY-MM-DD", help="The last day.")],
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and write nothing.")] = False,
+    force: Annotated[bool, Option("--force", help="Redo what is fresh too.")] = False,
+) -> Any:
+    """Build the tables for a range of days."""
+    return (jobs.plan_backfill if dry_run else jobs.backfill)(config, first=first, last=last, force=force)
+
+
+@configured(app, summaries.status)
+def status(
+    config: "jobs.Config",
+    check: Annotated[bool, Option("--check", help="Exit 3 if the data or the champion is too old.")] = False,
+) -> Any:
+    """Show what each day has, what it lacks, and why."""
+    return jobs.status(config, check=check)
+
+
+@configured(app, summaries.models)
+def models(config: "jobs.Config") -> Any:
+    """List the models, with their metrics and what the gate said."""
+    return jobs.models(config)
+
+
+@configured(app, summaries.champion)
+def promote(config: "jobs.Config", model: Annotated[str | None, Argument(metavar="[ID]")] = None) -> Any:
+    """Make a model the champion, and release a rollback's hold."""
+    return jobs.promote(config, model=model)
+
+
+@configured(app, summaries.champion)
+def rollback(config: "jobs.Config") -> Any:
+    """Bring back the previous champion, and hold it."""
+    return jobs.rollback(config)
+
+
+@configured(app, summaries.collected)
+def gc(config: "jobs.Config") -> Any:
+    """Compact the tables, and delete what is past the retention."""
+    return jobs.gc(config)
+
+
+@configured(days, summaries.arrived)
+def arrived(config: "jobs.Config", day: Day) -> Any:
+    """Say whether a day's logs are all there."""
+    return jobs.day_arrived(config, day=day)
+
+
+@configured(days, summaries.checked)
+def check(config: "jobs.Config", date: Date = None) -> Any:
+    """Check the window's days; exit 3 if the newest fails."""
+    return jobs.check_days(config, date=date)
+
+
+@configured(days, summaries.decided)
+def accept(config: "jobs.Config", day: Day) -> Any:
+    """Let a day be learned, whatever its checks said."""
+    return jobs.accept_day(config, day=day)
+
+
+@configured(days, summaries.decided)
+def skip(config: "jobs.Config", day: Day) -> Any:
+    """Leave a day out, with no further alarm."""
+    return jobs.skip_day(config, day=day)
 
 
 @app.command()
@@ -197,9 +271,13 @@ def score(
 
 
 @app.command()
-def install(part: Annotated[str, Argument(metavar="horovod|jars")], as_json: Json = False) -> None:
-    """Build Horovod, or fetch Delta's JARs ahead of the first run."""
-    execute(lambda: jobs.install(part), summaries.installed, as_json)
+def install(
+    part: Annotated[str, Argument(metavar="horovod|jars|dags")],
+    to: Annotated[Path | None, Option(metavar="DIR", help="Airflow's DAG folder.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Build Horovod, fetch Delta's JARs, or copy the Airflow DAGs."""
+    execute(lambda: jobs.install(part, to), summaries.installed, as_json)
 
 
 def main() -> None:

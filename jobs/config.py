@@ -1,22 +1,35 @@
 """The config file: reading it, overriding it, and saying plainly what is wrong with it."""
 
 from collections.abc import Hashable, Iterable
+from datetime import date, datetime
 from pathlib import Path
 from typing import Any, Self
+from zoneinfo import ZoneInfo
 
 import yaml
 from pydantic import PrivateAttr, ValidationError, model_validator
 
+from clickcross.etl.arrival import Arrival
 from clickcross.etl.cut import Holdout
 from clickcross.etl.discovery import SourcePath
+from clickcross.etl.ingest_plan import Logs
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.columns import find_column
 from clickcross.features.errors import InputError, require_format, suggestion
+from clickcross.features.health import CheckSettings
+from clickcross.features.settings import Duration, Settings
 from clickcross.features.source import Source
 from clickcross.features.spec import Spec
-from clickcross.train.settings import ModelSettings, TrainSettings
+from clickcross.train.settings import GateSettings, ModelSettings, RetrainSettings, TrainSettings
 
 FORMAT = 1
+
+
+class Freshness(Settings):
+    """How long after their newest day has ended the data and the champion count as too old."""
+
+    data: Duration = "2d"
+    champion: Duration = "3d"
 
 
 class Config(Spec):
@@ -26,6 +39,12 @@ class Config(Spec):
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     holdout: Holdout = Holdout()
+    retrain: RetrainSettings = RetrainSettings()
+    gate: GateSettings = GateSettings()
+    arrival: Arrival = Arrival()
+    checks: CheckSettings = CheckSettings()
+    freshness: Freshness = Freshness()
+    retention: Duration = "14d"
 
     # What relative paths are relative to.
     _base: Path = PrivateAttr(default_factory=Path.cwd)
@@ -52,8 +71,12 @@ class Config(Spec):
     def open_warehouse(self) -> Warehouse:
         return Warehouse((self._base / Path(self.warehouse).expanduser()).resolve())
 
-    def source_path(self) -> SourcePath:
-        return SourcePath(self.source.path, self._base)
+    @property
+    def logs(self) -> Logs:
+        return Logs(self.source, SourcePath(self.source.path, self._base), self.arrival, self.columns)
+
+    def today(self) -> str:
+        return str(datetime.now(ZoneInfo(self.source.timezone)).date())
 
     def with_values(self, values: dict[str, Any]) -> "Config":
         """A copy with these dotted keys set; a value of None leaves its key alone."""
@@ -65,6 +88,14 @@ class Config(Spec):
 
 
 ConfigLike = Config | str | Path
+DateLike = date | str
+
+
+def as_date(day: DateLike) -> date:
+    try:
+        return date.fromisoformat(day) if isinstance(day, str) else date(day.year, day.month, day.day)
+    except ValueError:
+        raise InputError(f"{day!r} is no date. Write it as YYYY-MM-DD.") from None
 
 
 def load_config(config: ConfigLike = "clickcross.yaml", overrides: Iterable[str] = ()) -> Config:

@@ -30,10 +30,16 @@ class AdNetwork:
             rng.lognormal(3, 0.9, ADS).round(2),
         )
         self._user_effect, self._ad_effect = rng.normal(0, 0.3, USERS), rng.normal(0, 0.35, ADS)
+        self._ad_number = np.arange(ADS)
         self._slot_effect = rng.normal(0, 0.3, len(SLOTS))
         self._age_category = _interaction(rng, len(AGES), len(CATEGORIES), 0.8)
         self._device_slot = _interaction(rng, len(DEVICES), len(SLOTS), 0.6)
         self._country_dear = _interaction(rng, len(COUNTRIES), 2, 0.5)
+
+    def replace_ads(self, ads: np.ndarray, rng: np.random.Generator) -> None:
+        """New ads, with new ids and their own appeal, take over these ads' traffic."""
+        self._ad_number[ads] += ADS
+        self._ad_effect[ads] = rng.normal(0, 0.35, len(ads))
 
     def day(self, day: date, rows: int) -> tuple[pl.DataFrame, np.ndarray]:
         """A day's impressions in order of time, and the true probability of each."""
@@ -61,7 +67,7 @@ class AdNetwork:
                 "age": np.take(AGES, age),
                 "country": np.take(COUNTRIES, country),
                 "device": np.take(DEVICES, device),
-                "ad_id": np.char.add("ad", ad.astype(str)),
+                "ad_id": np.char.add("ad", self._ad_number[ad].astype(str)),
                 "category": np.take(CATEGORIES, category),
                 "price": pl.Series(np.where(ad % 20 == 19, np.nan, price), nan_to_null=True),
                 "slot": np.take(SLOTS, slot),

@@ -13,7 +13,7 @@ from clickcross.features.progress import timed
 from clickcross.jobs.config import load_config
 from clickcross.jobs.demo_logs import PLANTED, AdNetwork
 from clickcross.jobs.pipeline import run
-from clickcross.train.metrics import Metrics, MetricSums
+from clickcross.train.metrics import Metrics, metrics_of
 from clickcross.train.scorer import Scorer
 
 FIRST_DAY, DAYS, ROWS_A_DAY = date(2026, 3, 2), 7, 30_000
@@ -63,27 +63,28 @@ def demo(folder: str | Path = "clickcross-demo") -> DemoResult:
     """Writes a week of logs and a config, trains three models, and scores the next day with each."""
     folder, network, seconds = Path(folder), AdNetwork(), dict[str, float]()
     with timed(seconds, "generate"):
-        config = load_config(_write_project(folder, network))
+        config = load_config(write_project(folder, network, FIRST_DAY))
         tomorrow, truth = network.day(FIRST_DAY + timedelta(DAYS), ROWS_A_DAY)
         write_text(folder / "next_day.csv", tomorrow.write_csv())
     with timed(seconds, "run"):
         plain = config.with_values({"model.wide": list(config.features)})
+        champion = run(config)
         runs = {
             "lr without crosses": run(plain, model="lr", promote=False),
             "lr with crosses": run(config, model="lr", promote=False),
-            config.model.name: (champion := run(config)),
+            config.model.name: champion,
         }
     with timed(seconds, "score"):
         predictions = {name: Scorer(result.path).predict(tomorrow) for name, result in runs.items()}
-        next_day = {}
-        for name, predicted in (predictions | {"best possible": truth}).items():
-            sums = MetricSums()
-            sums.add(torch.tensor(predicted).logit(), torch.tensor(tomorrow["clicked"].to_numpy()))
-            next_day[name] = sums.result()
+        labels = torch.tensor(tomorrow["clicked"].to_numpy())
+        next_day = {
+            name: metrics_of(torch.tensor(predicted).logit(), labels)
+            for name, predicted in (predictions | {"best possible": truth}).items()
+        }
     return DemoResult(folder, sum(champion.rows.values()), champion.model_id, next_day, seconds)
 
 
-def _write_project(folder: Path, network: AdNetwork) -> Path:
+def write_project(folder: Path, network: AdNetwork, first_day: date) -> Path:
     """Overwrites nothing, and stays out of a project that is not an earlier demo."""
     config = folder / "clickcross.yaml"
     if not (config.exists() and config.read_bytes().startswith(CONFIG.splitlines()[0].encode())):
@@ -91,7 +92,7 @@ def _write_project(folder: Path, network: AdNetwork) -> Path:
         if taken := [path for path in (folder / name for name in names) if path.exists()]:
             raise InputError(f"{taken[0]} exists and is not the demo's. Give the demo a folder of its own.")
         write_text(config, CONFIG)
-    for day in (FIRST_DAY + timedelta(offset) for offset in range(DAYS)):
+    for day in (first_day + timedelta(offset) for offset in range(DAYS)):
         path = folder / "logs" / str(day) / "clicks.csv.gz"
         if not path.exists():
             with atomically(path) as draft:

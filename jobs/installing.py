@@ -1,13 +1,16 @@
-"""`install`: the two parts that pip cannot bring."""
+"""`install`: the parts that pip cannot put in place."""
 
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 
 from clickcross.etl.jars import delta_jars
 from clickcross.features.errors import InputError, suggestion
+from clickcross.features.files import atomically
 from clickcross.train.horovod_build import install_horovod
 
-PARTS = {"jars": delta_jars, "horovod": lambda: [install_horovod()]}
+PARTS = ("horovod", "jars", "dags")
+DAG_FILE = "clickcross_dags.py"
 
 
 @dataclass(frozen=True)
@@ -15,8 +18,16 @@ class Installed:
     files: list[Path]
 
 
-def install(part: str) -> Installed:
-    """Fetches Delta's JARs ahead of the first run, or builds Horovod."""
+def install(part: str, to: str | Path | None = None) -> Installed:
+    """Builds Horovod, fetches Delta's JARs ahead of the first run, or copies the Airflow DAGs into `to`."""
     if part not in PARTS:
         raise InputError(f"There is no part {part!r} to install. {suggestion(part, PARTS)}")
-    return Installed(PARTS[part]())
+    if (part == "dags") != (to is not None):
+        raise InputError(
+            "--to names Airflow's DAG folder: `install dags` needs it, and the other parts take none."
+        )
+    if to is None:
+        return Installed(delta_jars() if part == "jars" else [install_horovod()])
+    with atomically(Path(to, DAG_FILE)) as draft:
+        draft.write_bytes(resources.files("clickcross.dags").joinpath(DAG_FILE).read_bytes())
+    return Installed([Path(to, DAG_FILE)])

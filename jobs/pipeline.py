@@ -5,37 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from clickcross.etl import ingest as ingestion
-from clickcross.etl.count import count
-from clickcross.etl.encode import encode
-from clickcross.etl.events import Events
-from clickcross.etl.fit import fit
+from clickcross.etl.ingest_plan import Span
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.errors import InputError
 from clickcross.features.progress import timed
-from clickcross.jobs.config import Config, ConfigLike, load_config
-from clickcross.jobs.training import Trained, train_model
+from clickcross.jobs.config import Config, ConfigLike, DateLike, as_date, load_config
+from clickcross.jobs.daily import DailyRun, FeaturesResult, Trained
+from clickcross.jobs.writing import leased
 from clickcross.train.settings import require_backend
 
-DateLike = datetime.date | str | None
-
 
 @dataclass(frozen=True)
-class IngestResult:
-    files: int
-    rows: int
-    rejected: int
-    days: list[str]
-    retracted: list[str]
-    seconds: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class FeaturesResult:
-    encoding: str
-    # The days of the training window, and those that needed each stage.
-    days: list[str]
-    counted: list[str]
-    encoded: list[str]
+class IngestResult(ingestion.Ingested):
+    retracted: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
 
 
@@ -47,101 +28,78 @@ class RunResult(Trained):
 
 
 def ingest(
-    config: ConfigLike = "clickcross.yaml", *, date: DateLike = None, retract: Sequence[str] = ()
+    config: ConfigLike = "clickcross.yaml", *, date: DateLike | None = None, retract: Sequence[str] = ()
 ) -> IngestResult:
     """Reads new and changed log files into `events`; or, with `retract`, removes those files' rows."""
-    config, until = load_config(config), as_date(date)
-    warehouse = config.open_warehouse()
-    with warehouse.lease():
+    config, until = load_config(config), _until(date)
+    with leased(config) as warehouse:
         if retract:
-            return IngestResult(0, 0, 0, [], ingestion.retract(warehouse, config.source, retract))
-        return _ingest(config, warehouse, until)
+            return IngestResult(0, 0, 0, [], {}, ingestion.retract(warehouse, config.logs, retract))
+        return ingest_span(config, warehouse, Span(last=until))
 
 
 def features(
-    config: ConfigLike = "clickcross.yaml", *, date: DateLike = None, refit: bool = False
+    config: ConfigLike = "clickcross.yaml", *, date: DateLike | None = None, refit: bool = False
 ) -> FeaturesResult:
-    """Counts, fits and encodes the training window that ends at `date`."""
-    config, until = load_config(config), as_date(date)
-    warehouse = config.open_warehouse()
-    with warehouse.lease():
-        return _features(config, warehouse, Events(warehouse), until, refit)
+    """Counts and checks the window that ends at `date`, then fits and encodes what training will need."""
+    config, until = load_config(config), _until(date)
+    with leased(config) as warehouse:
+        return DailyRun(config, warehouse, until, full=False, refit=refit).features
 
 
 def train(
     config: ConfigLike = "clickcross.yaml",
     *,
-    date: DateLike = None,
+    date: DateLike | None = None,
     model: str | None = None,
     workers: int | None = None,
     backend: str | None = None,
+    full: bool = False,
     promote: bool = True,
 ) -> RunResult:
-    """Trains on the events already ingested, after whatever feature work is due."""
-    return _run(_with_options(config, model, workers, backend), as_date(date), promote, with_ingest=False)
+    """Trains and gates a model on the events already ingested, after whatever feature work is due."""
+    config, until = _with_options(config, model, workers, backend), _until(date)
+    with leased(config) as warehouse:
+        return _trained(DailyRun(config, warehouse, until, full, refit=False), promote, None)
 
 
 def run(
     config: ConfigLike = "clickcross.yaml",
     *,
-    date: DateLike = None,
+    date: DateLike | None = None,
     model: str | None = None,
     workers: int | None = None,
     backend: str | None = None,
+    full: bool = False,
     promote: bool = True,
     refit: bool = False,
 ) -> RunResult:
-    """Does all that is due up to `date`, by default the newest day: ingest, features and training."""
-    return _run(
-        _with_options(config, model, workers, backend), as_date(date), promote, with_ingest=True, refit=refit
-    )
+    """Does all that is due up to `date`, by default the newest day."""
+    config, until = _with_options(config, model, workers, backend), _until(date)
+    with leased(config) as warehouse:
+        ingested = ingest_span(config, warehouse, Span(last=until))
+        return _trained(DailyRun(config, warehouse, until, full, refit), promote, ingested)
 
 
-def as_date(date: DateLike) -> datetime.date | None:
-    try:
-        return datetime.date.fromisoformat(date) if isinstance(date, str) else date
-    except ValueError:
-        raise InputError(f"{date!r} is no date. Write it as YYYY-MM-DD.") from None
+def ingest_span(config: Config, warehouse: Warehouse, span: Span, force: bool = False) -> IngestResult:
+    seconds: dict[str, float] = {}
+    with timed(seconds, "ingest"):
+        done = ingestion.ingest(warehouse, config.logs, span, force)
+    return IngestResult(**vars(done), seconds=seconds)
+
+
+def _until(date: DateLike | None) -> datetime.date | None:
+    return None if date is None else as_date(date)
 
 
 def _with_options(config: ConfigLike, model: str | None, workers: int | None, backend: str | None) -> Config:
-    config = load_config(config).with_values(
-        {"model.name": model, "train.workers": workers, "train.backend": backend}
-    )
+    options = {"model.name": model, "train.workers": workers, "train.backend": backend}
+    config = load_config(config).with_values(options)
     require_backend(config.train.backend)
     return config
 
 
-def _run(
-    config: Config, until: datetime.date | None, promote: bool, with_ingest: bool, refit: bool = False
-) -> RunResult:
-    warehouse = config.open_warehouse()
-    with warehouse.lease():
-        ingested = _ingest(config, warehouse, until) if with_ingest else None
-        events = Events(warehouse)
-        built = _features(config, warehouse, events, until, refit)
-        seconds = (ingested.seconds if ingested else {}) | built.seconds
-        with timed(seconds, "train"):
-            trained = train_model(config, warehouse, events, built.days, built.encoding, promote)
-    return RunResult(**vars(trained), features=built, ingest=ingested, seconds=seconds)
-
-
-def _ingest(config: Config, warehouse: Warehouse, until: datetime.date | None) -> IngestResult:
-    seconds: dict[str, float] = {}
-    with timed(seconds, "ingest"):
-        done = ingestion.ingest(warehouse, config.source, config.source_path(), config.columns, until)
-    return IngestResult(**vars(done), retracted=[], seconds=seconds)
-
-
-def _features(
-    config: Config, warehouse: Warehouse, events: Events, until: datetime.date | None, refit: bool
-) -> FeaturesResult:
-    spec, seconds = config.spec, dict[str, float]()
-    window = events.window(until, config.train.window_days)
-    with timed(seconds, "count"):
-        counted = count(warehouse, events, spec, window)
-    with timed(seconds, "fit"):
-        encoding = fit(warehouse, events, spec, window, config.holdout, refit)
-    with timed(seconds, "encode"):
-        encoded = encode(warehouse, events, spec, encoding, window)
-    return FeaturesResult(encoding, list(window), counted, encoded, seconds)
+def _trained(day: DailyRun, promote: bool, ingested: IngestResult | None) -> RunResult:
+    trained = day.train(promote)
+    seconds = (ingested.seconds if ingested else {}) | day.features.seconds | day.training_seconds
+    return RunResult(**vars(trained), features=day.features, ingest=ingested, seconds=seconds)

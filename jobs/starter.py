@@ -19,6 +19,7 @@ from clickcross.features.logfile import LogFile
 from clickcross.features.profiling import Verdict, judge_column
 from clickcross.features.source import Source
 from clickcross.features.stamping import Stamper
+from clickcross.features.times import EPOCH_UNITS
 from clickcross.jobs.config import FORMAT, explain
 
 SAMPLE_ROWS = 300_000
@@ -132,7 +133,8 @@ def _sample(files: list[SourceFile], source: Source) -> tuple[pa.Table, pa.Array
         formats.add(stamper.time_format)
     if not sum(map(len, labels)):
         raise InputError(f"{files[0].path} holds no rows.")
-    if len(formats - {None}) == 1:
+    # The other formats cannot be mistaken, so each file may go on choosing its own.
+    if len(formats - {None}) == 1 and not formats & {"iso", *EPOCH_UNITS}:
         source = source.model_copy(update={"time_format": (formats - {None}).pop()})
     return pa.concat_tables(parts, promote_options="default"), pa.concat_arrays(labels).to_numpy(), source
 

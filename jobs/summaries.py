@@ -7,9 +7,17 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from clickcross.etl.need import Need
+    from clickcross.jobs.backfilling import Backfilled
+    from clickcross.jobs.champions import Champion, Models
+    from clickcross.jobs.checking import Checked
+    from clickcross.jobs.cleanup import Collected
+    from clickcross.jobs.daily import FeaturesResult
+    from clickcross.jobs.days import Arrived, Decided
     from clickcross.jobs.demo_run import DemoResult
     from clickcross.jobs.installing import Installed
-    from clickcross.jobs.pipeline import FeaturesResult, IngestResult, RunResult
+    from clickcross.jobs.overview import Plan, Status
+    from clickcross.jobs.pipeline import IngestResult, RunResult
     from clickcross.jobs.scoring import Scored
     from clickcross.jobs.starter import Initialized
 
@@ -28,33 +36,123 @@ def initialized(result: Initialized) -> str:
 def ingested(result: IngestResult) -> str:
     if result.retracted:
         return f"ingest    retracted the rows of {', '.join(result.retracted)}"
-    if not result.files:
-        return "ingest    up to date"
     read = f"{result.rows:,} rows from {_some(result.files, 'file')}, {result.rejected:,} rejected"
-    return f"ingest    {read}, {_days(result.days)} ({_took(result.seconds)})"
+    done = f"{read}, {_days(result.days)} ({_took(result.seconds)})" if result.files else "up to date"
+    return "\n".join(
+        [f"ingest    {done}", *(f"waiting   {name}: {why}" for name, why in result.waiting.items())]
+    )
+
+
+def checked(result: Checked) -> str:
+    return "\n".join(
+        [f"window    {_some(len(result.window), 'day')}, {_days(result.window)}", *_left_out(result.left_out)]
+    )
 
 
 def built(result: FeaturesResult) -> str:
-    if not result.counted and not result.encoded:
-        return f"features  up to date, encoding {result.encoding}"
-    work = f"counted {_some(len(result.counted), 'day')}, encoded {_some(len(result.encoded), 'day')}"
-    return f"features  {work}, encoding {result.encoding} ({_took(result.seconds)})"
+    return "\n".join([*_left_out(result.left_out), _feature_work(result, result.seconds)])
 
 
 def ran(result: RunResult) -> str:
     lines = [*([ingested(result.ingest)] if result.ingest else []), built(result.features)]
     if result.trained:
         ranks = f", {result.workers} workers over {result.transport}" if result.workers > 1 else ""
-        lines.append(
+        lines += [
+            f"retrain   {'in full, as' if result.mode == 'full' else 'warm,'} {result.why}",
             f"train     {result.model}, {_some(result.epochs, 'epoch')} of {result.rows['train']:,} rows, "
             f"{result.device} {result.precision}{ranks}, "
-            f"{result.rows_per_second:,} rows/s ({result.seconds['train']:.1f} s)"
-        )
+            f"{result.rows_per_second:,} rows/s ({result.seconds['train']:.1f} s)",
+        ]
     else:
-        lines.append("train     up to date")
+        lines.append(
+            f"train     up to date: {result.why if result.mode == 'none' else 'this model exists already'}"
+        )
     lines.append(f"holdout   {_metrics(result.metrics)} on {result.rows['holdout']:,} {result.holdout} rows")
+    lines.append(f"gate      {'passed' if result.passed else 'refused'}: {result.gate}")
     lines.append(f"model     {result.model_id}, {'the champion' if result.promoted else 'not promoted'}")
     return "\n".join(lines)
+
+
+def backfilled(result: Backfilled | Plan) -> str:
+    from clickcross.jobs.overview import Plan
+
+    if isinstance(result, Plan):
+        return planned(result)
+    seconds = {stage: spent for stage, spent in result.seconds.items() if stage != "ingest"}
+    return "\n".join([ingested(result.ingest), _feature_work(result, seconds)])
+
+
+def planned(plan: Plan) -> str:
+    rows = [["day", "rows", "check", "events", "counts", "features", "why"]]
+    for day in plan.days:
+        needs = (day.events, day.counts, day.features)
+        why = [*day.findings, *[need.why for need in needs if need.why][:1]]
+        rows.append(
+            [
+                day.day,
+                "?" if day.rows is None else f"{day.rows:,}",
+                day.check,
+                *(need.state for need in needs),
+                "; ".join(why),
+            ]
+        )
+    files = [f"file      {name} is {_need(need)}" for name, need in plan.files.items()]
+    more = [f"          and {len(files) - 10:,} more files"] if len(files) > 10 else []
+    return "\n".join([*(_table(rows) if plan.days else ["There are no days yet."]), *files[:10], *more])
+
+
+def status(result: Status) -> str:
+    hold = ", held by a rollback" if result.held else ""
+    return "\n".join(
+        [
+            planned(result),
+            "",
+            f"window    {_some(len(result.window), 'day')}, {_days(result.window)}",
+            f"model     {_need(result.training)}",
+            f"champion  {result.champion or 'none'}{hold}",
+            *(f"problem   {problem}" for problem in result.problems),
+        ]
+    )
+
+
+def models(result: Models) -> str:
+    rows = [["model", "standing", "mode", "auc", "logloss", "gate"]]
+    for run in result.models:
+        rows.append(
+            [
+                run["model_id"],
+                run["standing"],
+                run["mode"],
+                *map(_number, (run["auc"], run["logloss"])),
+                run["gate"],
+            ]
+        )
+    return "\n".join([*_table(rows), "", champion(result)]) if result.models else "There are no models yet."
+
+
+def champion(result: Champion) -> str:
+    hold = " Runs will not replace it until `clickcross promote` releases the hold." if result.held else ""
+    return (
+        f"The champion is {result.champion}, at {result.path}.{hold}"
+        if result.champion
+        else "There is no champion."
+    )
+
+
+def arrived(result: Arrived) -> str:
+    return f"{result.day} has {'' if result.arrived else 'not '}arrived: {result.why}."
+
+
+def decided(result: Decided) -> str:
+    return f"{result.day} is {result.state}. The next run acts on that."
+
+
+def collected(result: Collected) -> str:
+    gone = [_some(len(result.models), "model"), _some(len(result.encodings), "encoding")]
+    freed = f"{_some(result.files, 'file')}, {result.bytes / 1e6:,.1f} MB"
+    return (
+        f"Compacted {_some(len(result.compacted_days), 'day')}. Deleted {' and '.join(gone)}. Freed {freed}."
+    )
 
 
 def scored(result: Scored) -> str:
@@ -92,8 +190,29 @@ def _took(seconds: Mapping[str, float]) -> str:
     return f"{sum(seconds.values()):.1f} s"
 
 
+def _number(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4f}"
+
+
 def _metrics(metrics: Mapping[str, float | None]) -> str:
-    shown = {"AUC": metrics["auc"], "logloss": metrics["logloss"]}
-    return "  ".join(
-        f"{name} {'undefined' if value is None else f'{value:.4f}'}" for name, value in shown.items()
-    )
+    return f"AUC {_number(metrics['auc'])}  logloss {_number(metrics['logloss'])}"
+
+
+def _need(need: Need) -> str:
+    return f"{need.state}: {need.why}"
+
+
+def _left_out(days: Mapping[str, str]) -> list[str]:
+    return [f"left out  {day}, {why}" for day, why in days.items()]
+
+
+def _feature_work(result: FeaturesResult | Backfilled, seconds: Mapping[str, float]) -> str:
+    if not result.counted and not result.encoded:
+        return f"features  up to date, encoding {result.encoding}"
+    work = f"counted {_some(len(result.counted), 'day')}, encoded {_some(len(result.encoded), 'day')}"
+    return f"features  {work}, encoding {result.encoding} ({_took(seconds)})"
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

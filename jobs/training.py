@@ -1,127 +1,110 @@
-"""The train stage: from the window's features to a published bundle."""
+"""The train stage: from the window's features to a judged bundle."""
 
 import logging
-from dataclasses import dataclass
+import shutil
 from datetime import UTC, datetime
 from itertools import chain
-from pathlib import Path
 
-from clickcross.etl.cut import find_cut
+from clickcross.etl.cut import Cut, find_cut
 from clickcross.etl.events import Events
+from clickcross.etl.fit import Fitted
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.columns import stored_name
 from clickcross.features.encoding import Encoding
 from clickcross.features.errors import ClickcrossError, InputError
-from clickcross.features.files import atomically
-from clickcross.features.fingerprint import fingerprint
 from clickcross.features.rowgroups import row_groups
-from clickcross.jobs.config import Config
-from clickcross.train.bundle import Manifest
+from clickcross.jobs.judging import judge_challenger
+from clickcross.jobs.training_plan import Planner, Training, settings_fingerprint
+from clickcross.train.bundle import Lineage, Manifest
+from clickcross.train.checkpoint import CHECKPOINT_FILE
+from clickcross.train.launch import Launch
+from clickcross.train.recipe import EVALUATED_FILE, TrainJob
 from clickcross.train.registry import Registry
 from clickcross.train.selection import Selection
+from clickcross.train.warm_start import WarmStart
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Trained:
-    model_id: str
-    model: str
-    path: Path
-    # False when this very model existed already.
-    trained: bool
-    # Whether it is now the champion.
-    promoted: bool
-    rows: dict[str, int]
-    holdout: str
-    metrics: dict[str, float | None]
-    epochs: int
-    workers: int
-    transport: str
-    device: str
-    precision: str
-    rows_per_second: int
-
-
-def train_model(
-    config: Config, warehouse: Warehouse, events: Events, days: list[str], encoding_id: str, promote: bool
-) -> Trained:
-    """The id is a hash of all that decides the model, so the same run twice trains once."""
-    registry = Registry(warehouse.models)
-    settings = config.model_dump(include={"model", "train", "holdout"})
-    inputs = fingerprint(encoding_id, {day: events.days[day].fingerprint for day in days}, settings)
-    model_id = f"{days[-1]}-{config.model.name}-{inputs[:10]}"
-    is_new = model_id not in registry.ids()
-    if is_new:
-        with atomically(registry.path / model_id) as draft:
-            draft.mkdir()
-            _train(config, warehouse, events, days, encoding_id, model_id, draft)
-    champion = registry.champion()
-    if promote and champion and max(Manifest.load(registry.folder()).days) > days[-1] in events.days:
-        log.info("The champion %s has learned later days, so it stays.", champion)
-    elif promote:
-        registry.promote(model_id)
-    manifest = Manifest.load(registry.folder(model_id))
-    reported = manifest.outcome.model_dump(exclude={"curve", "weights", "evaluated_weights", "batch_size"})
-    return Trained(
-        model_id=model_id,
-        model=config.model.name,
-        path=registry.folder(model_id),
-        trained=is_new,
-        promoted=registry.champion() == model_id,
-        rows=manifest.rows,
-        holdout="newest" if config.source.time else "random",
-        **reported,
-    )
-
-
-def _train(
-    config: Config,
-    warehouse: Warehouse,
-    events: Events,
-    days: list[str],
-    encoding_id: str,
-    model_id: str,
-    out: Path,
+def train_challenger(
+    warehouse: Warehouse, events: Events, planner: Planner, training: Training, fitted: Fitted, model_id: str
 ) -> None:
-    # torch takes seconds to import, which a run with nothing to do should not pay.
-    from clickcross.train.launch import Launch
-    from clickcross.train.recipe import TrainJob
-
+    """Trains and judges in a working folder, which survives a kill, and then moves the bundle into place."""
+    config, champion, registry = planner.config, planner.champion, Registry(warehouse.models)
     launch = Launch.choose(config.train.workers, config.train.backend, config.train.device)
-    window = {day: events.days[day] for day in days}
-    cut = find_cut(events, window, config.holdout)
+    parent = champion if training.mode == "warm" else None
+    cut = _cut(events, planner, parent is not None)
     if not config.source.time:
         log.info("The logs have no time column, so the holdout is a seeded random sample of the newest rows.")
-    features = warehouse.features.snapshot()
-    groups = list(chain(*map(row_groups, features.paths(days).values())))
-    parts = {
-        "train": Selection.of(groups, stop=cut.validation),
-        "validation": Selection.of(groups, cut.validation, cut.holdout),
-        "holdout": Selection.of(groups, cut.holdout),
-    }
-    rows = {name: part.rows for name, part in parts.items()}
-    expected = sum(day.rows for day in window.values())
-    if sum(rows.values()) != expected:
-        raise ClickcrossError(f"`features` holds {sum(rows.values()):,} of the window's {expected:,} rows.")
-    if not rows["train"]:
+    parts = _parts(warehouse, events, training.days, cut)
+    if not parts["train"].rows and not parent:
         raise InputError("The holdout leaves no rows to train on. Lower holdout.max_share.")
 
-    encoding = Encoding.load(warehouse.encoding_folder(encoding_id))
-    columns, crosses = list(map(stored_name, encoding.spec.fields)), list(encoding.spec.crosses)
-    outcome = launch.run(
-        TrainJob(config.model, config.train, encoding.sizes, columns, crosses, **parts, out=out)
-    )[0]
-    encoding.save(out)
+    encoding, work = Encoding.load(warehouse.encoding_folder(fitted.id)), registry.work_path / model_id
+    encoding.save(work)
+    job = TrainJob(
+        model=config.model,
+        settings=config.train,
+        sizes=encoding.sizes,
+        columns=list(map(stored_name, encoding.spec.fields)),
+        crosses=list(encoding.spec.crosses),
+        **parts,
+        epoch_rows=sum(events.days[day].rows for day in planner.window),
+        warm_start=WarmStart.between(registry.folder(parent.id), encoding) if parent else None,
+        out=work,
+    )
+    outcome = launch.run(job)[0]
+    verdict, holdout_clicks = judge_challenger(events, planner, cut, work, registry)
     Manifest(
         id=model_id,
         created=datetime.now(UTC),
         config=config.model_dump(mode="json"),
         columns=list(events.deliveries.columns),
-        encoding=encoding_id,
-        delta_versions={"events": events.version, "features": features.version},
-        days={name: list(day.parts) for name, day in window.items()},
+        encoding=fitted.id,
+        delta_versions={"events": events.version, "features": warehouse.features.snapshot().version},
+        days=(parent.days if parent else {}) | {day: list(events.days[day].parts) for day in training.days},
         cut=cut._asdict(),
-        rows=rows,
+        rows={name: part.rows for name, part in parts.items()},
+        holdout_clicks=holdout_clicks,
+        lineage=Lineage(
+            mode=training.mode,
+            why=training.why,
+            champion=champion.id if champion else None,
+            full_day=parent.lineage.full_day if parent else planner.window[-1],
+            settings=settings_fingerprint(config),
+            boundaries=fitted.boundaries,
+        ),
         outcome=outcome,
-    ).save(out)
+        gate=verdict,
+    ).save(work)
+    # The checkpoint goes first: it is of no use without the evaluated weights.
+    for leftover in [
+        work / CHECKPOINT_FILE,
+        work / EVALUATED_FILE,
+        *work.glob(".draft-*"),
+        *work.glob(".tmp*"),
+    ]:
+        leftover.unlink(missing_ok=True)
+    shutil.rmtree(registry.path / model_id, ignore_errors=True)
+    work.rename(registry.path / model_id)
+
+
+def _cut(events: Events, planner: Planner, warm: bool) -> Cut:
+    cut = find_cut(events, planner.window, planner.config.holdout, planner.seen)
+    # A warm start makes one pass, so it has no use for a validation slice.
+    return cut._replace(validation=cut.holdout) if warm else cut
+
+
+def _parts(warehouse: Warehouse, events: Events, days: list[str], cut: Cut) -> dict[str, Selection]:
+    groups = list(chain(*map(row_groups, warehouse.features.snapshot().paths(days).values())))
+    parts = {
+        "train": Selection.of(groups, stop=cut.validation),
+        "validation": Selection.of(groups, cut.validation, cut.holdout),
+        "holdout": Selection.of(groups, cut.holdout),
+    }
+    found, expected = sum(part.rows for part in parts.values()), sum(events.days[day].rows for day in days)
+    if found != expected:
+        raise ClickcrossError(
+            f"`features` holds {found:,} of these days' {expected:,} rows. Rebuild it with `backfill --force`."
+        )
+    return parts

@@ -1,33 +1,109 @@
-import pytest
-from support import BIN, CHECKOUT, clickcross, day
+"""The DAGs under a real Airflow."""
 
-from clickcross.train.bundle import Manifest
+import json
+import runpy
+import socket
+import sqlite3
+import subprocess
+import time
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+import psutil
+import pytest
+from support import BIN, CHECKOUT, CONFIG, NETWORK, Project, day, listening_addresses
+
+from clickcross import jobs
+
+LOCAL = runpy.run_path(str(CHECKOUT / "examples/local_airflow.py"))
+DATED = CONFIG["source"] | {"path": "logs/{date}.csv"}
+
+
+def prepared(project):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    alerts = project.folder / "alerts.txt"
+    settings = {"CLICKCROSS_RETRY_SECONDS": "1", "CLICKCROSS_ON_FAILURE": f"tee -a '{alerts}'"}
+    return LOCAL["prepare"](project.folder / "airflow", project.config, port) | settings
+
+
+def query(env, sql):
+    with closing(sqlite3.connect(Path(env["AIRFLOW_HOME"], "airflow.db"), timeout=30)) as database:
+        return database.execute(sql).fetchall()
 
 
 @pytest.fixture(scope="module")
-def airflow(tmp_path_factory):
-    home = tmp_path_factory.mktemp("airflow")
-    env = {
-        "AIRFLOW_HOME": str(home),
-        "AIRFLOW__CORE__DAGS_FOLDER": str(CHECKOUT / "dags"),
-        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
-    }
+def site(tmp_path_factory):
+    """Days that begin at 16:00 UTC, so that a day taken from the wrong zone shows."""
+    source = {"path": "logs/{date}.csv", "label": "clicked", "timezone": "Asia/Shanghai"}
+    project = Project(tmp_path_factory.mktemp("site"), source=source, train={"epochs": 5}).deliver_days(
+        range(3), 3000
+    )
+    env = prepared(project)
 
-    def run(*arguments, **more):
-        return clickcross(*arguments, cwd=home, env=env | more, program=BIN / "airflow")
+    def dags_test(*arguments, **more):
+        command = [BIN / "airflow", "dags", "test", *arguments]
+        return subprocess.run(command, env=env | more, capture_output=True, text=True, timeout=300)
 
-    assert run("db", "migrate").returncode == 0
-    return run
+    return project, env, dags_test
 
 
-def test_the_dag_ingests_builds_features_and_trains(airflow, project):
-    project.deliver_days(range(2))
-    done = airflow("dags", "test", "clickcross_daily", CLICKCROSS_CONFIG=str(project.config))
+def test_the_daily_dag_runs_the_day_before_in_the_configs_time_zone(site):
+    project, _, dags_test = site
+    jobs.backfill(project.config, first=day(0), last=day(2))
+    done = dags_test("clickcross_daily", f"{day(1)}T18:00:00+00:00")
     assert done.returncode == 0, done.stdout[-4000:]
-    assert list(Manifest.load(project.warehouse / "models/champion").days) == [day(0), day(1)]
+    assert list(jobs.Scorer(project.warehouse / "models/champion").manifest.days) == [day(0), day(1)]
 
 
-def test_bad_input_fails_the_dag_with_its_cause_and_no_retry(airflow, project):
-    done = airflow("dags", "test", "clickcross_daily", CLICKCROSS_CONFIG=str(project.config))
+def test_the_backfill_dag_takes_its_dates_and_bad_input_alerts_with_no_retry(site):
+    project, env, dags_test = site
+    jobs.ingest(project.config)
+    done = dags_test("clickcross_backfill", "--conf", json.dumps({"from": day(8), "to": day(9)}))
     assert done.returncode != 0
-    assert "There is no log file" in done.stdout and "up_for_retry" not in done.stdout
+    assert f"There are no logs from {day(8)} to {day(9)}" in (project.folder / "alerts.txt").read_text()
+    assert query(env, "select state, try_number from task_instance where task_id = 'backfill'") == [
+        ("failed", 1)
+    ]
+
+
+def test_a_scheduler_runs_three_days_with_one_failure_and_retry(tmp_path):
+    # Both the schedule and the logs follow a zone in which it is now about noon.
+    zone = f"Etc/GMT{datetime.now(UTC).hour - 12:+}"
+    days = [datetime.now(ZoneInfo(zone)).date() - timedelta(back) for back in (3, 2, 1)]
+    project = Project(tmp_path, source=DATED | {"timezone": zone}, train={"epochs": 5})
+    for one in days:
+        project.deliver(f"{one}.csv", NETWORK.day(one, 4000)[0])
+    flaky = tmp_path / "flaky"
+    flaky.write_text(
+        f'#!/bin/sh\nif [ "$1 $3" = "ingest {days[1]}" ] && mkdir "$0.failed"; then exit 1; fi\n'
+        f'exec "{BIN / "clickcross"}" "$@"\n'
+    )
+    flaky.chmod(0o755)
+    env = prepared(project) | {"CLICKCROSS_COMMAND": str(flaky), "CLICKCROSS_FIRST_DAY": str(days[0])}
+
+    addresses, deadline = set(), time.monotonic() + 600
+    with LOCAL["running"](env) as processes:
+        while (states := query(env, "select state from dag_run")) != [("success",)] * 3:
+            assert ("failed",) not in states and time.monotonic() < deadline
+            assert all(process.poll() is None for process in processes)
+            addresses = addresses.union(
+                *(listening_addresses(psutil.Process(process.pid)) for process in processes)
+            )
+            time.sleep(2)
+
+    assert query(env, "select task_id, try_number from task_instance where try_number > 1") == [("ingest", 2)]
+    runs = jobs.models(project.config).models
+    assert [(run["day"], run["standing"]) for run in runs] == list(
+        zip(days, ["former", "former", "champion"], strict=True)
+    )
+    published = [
+        json.loads(extra)["model_id"] for (extra,) in query(env, "select extra from asset_event order by id")
+    ]
+    assert published == [run["model_id"] for run in runs]
+    assert addresses and all(ip_address(address).is_loopback for address in addresses)
+    assert not (tmp_path / "alerts.txt").exists()

@@ -130,7 +130,6 @@ def test_init_tells_ids_from_quantities_and_leaves_out_what_cannot_help(project,
     assert set(result["left_out"]) == {"country", "serial", "constant", "click_time", "dwell"}
     config = jobs.load_config(project.config)
     assert {name: feature.type for name, feature in config.features.items()} == result["features"]
-    assert config.source.time_format == "iso"
 
 
 def test_the_demo_stays_out_of_a_real_project(project, cli):

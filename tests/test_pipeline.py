@@ -124,7 +124,7 @@ def test_flipping_the_holdouts_labels_changes_nothing_that_is_evaluated(tmp_path
     assert 0 < held_out.sum() < 600
     assert (flipped.cut, flipped.encoding) == (honest.cut, honest.encoding)
     assert flipped.outcome.evaluated_weights == honest.outcome.evaluated_weights
-    assert flipped.outcome.metrics["auc"] == pytest.approx(1 - honest.outcome.metrics["auc"])
+    assert flipped.gate.metrics["auc"] == pytest.approx(1 - honest.gate.metrics["auc"])
     assert flipped.outcome.weights != honest.outcome.weights
 
 
@@ -161,7 +161,8 @@ def test_early_stopping_goes_back_to_the_best_epoch(copy):
 def test_a_diverged_run_publishes_nothing(copy, trained):
     with pytest.raises(NeedsAttention, match="diverged"):
         jobs.train(jobs.load_config(copy.config, ["train.dense_rate=1.0e+30"]), model="dcn")
-    assert {path.name for path in (copy.warehouse / "models").iterdir()} == {"champion", trained[1].model_id}
+    assert [run["model_id"] for run in jobs.models(copy.config).models] == [trained[1].model_id]
+    assert (copy.warehouse / "models/champion").readlink().name == trained[1].model_id
 
 
 def test_a_new_day_refreshes_ids_but_keeps_boundaries_until_refit(copy):

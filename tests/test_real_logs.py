@@ -2,9 +2,13 @@
 
 import gzip
 import json
+from datetime import date, timedelta
 
 import polars as pl
+import pytest
 from sklearn.metrics import log_loss, roc_auc_score
+
+from clickcross import jobs
 
 
 def auc_on_test_rows(cli, label, *options):
@@ -51,3 +55,25 @@ def test_init_leaves_out_kuairands_outcomes(real_logs, cli):
         *["id"] * 3,
         "bucket",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "first", "days"),
+    [
+        (
+            "kuairand/joined.csv.gz",
+            {"label": "is_click", "time": "time_ms", "timezone": "Asia/Shanghai", "exclude": ["date"]},
+            date(2022, 4, 24),
+            15,
+        ),
+        ("avazu/avazu_random10k.csv.gz", {"label": "click", "time": "hour"}, date(2014, 10, 21), 10),
+    ],
+    ids=["kuairand", "avazu"],
+)
+def test_no_healthy_day_is_quarantined(real_logs, tmp_path, name, options, first, days):
+    jobs.init(real_logs / name, config=tmp_path / "clickcross.yaml", **options)
+    # The checks and the gate are at their defaults; a cheaper model keeps the replay short.
+    config = jobs.load_config(tmp_path / "clickcross.yaml", ["model.name=lr", "retrain.mode=warm"])
+    results = [jobs.run(config, date=first + timedelta(number)) for number in range(days)]
+    assert [day.check for day in jobs.status(config).days] == ["ok"] * days
+    assert results[-1].promoted

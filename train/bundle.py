@@ -3,7 +3,7 @@
 import json
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -18,20 +18,41 @@ OPTIMIZER_FILE = "optimizer.safetensors"
 class Outcome(BaseModel):
     """What a training run found."""
 
-    # On the holdout, before the model learned it.
-    metrics: dict[str, float | None]
     epochs: int
     # The validation metrics after each epoch that was tried.
     curve: list[dict[str, float | None]]
-    # Hashes of the weights that `metrics` judged, and of those in the bundle.
+    # Hashes of the weights that the gate judged, and of those in the bundle.
     evaluated_weights: str
     weights: str
+    resumed: bool
     batch_size: int
     workers: int
     transport: str
     device: str
     precision: str
     rows_per_second: int
+
+
+class Verdict(BaseModel):
+    """What the gate made of a challenger."""
+
+    passed: bool
+    reason: str
+    # On the holdout, before the model learned it.
+    metrics: dict[str, float | None]
+    champion_metrics: dict[str, float | None] | None
+
+
+class Lineage(BaseModel):
+    mode: Literal["full", "warm"]
+    why: str
+    # The champion at the time, which a warm start began from.
+    champion: str | None
+    # The newest day of the last full retrain in its line.
+    full_day: str
+    # Fingerprints: of the config that decides a model, and of the boundaries in its encoding.
+    settings: str
+    boundaries: str
 
 
 class Manifest(BaseModel):
@@ -45,10 +66,18 @@ class Manifest(BaseModel):
     delta_versions: dict[str, int]
     # For each day learned, the fingerprints of its files' rows.
     days: dict[str, list[str]]
-    # The row orders at which the validation slice and the holdout began.
+    # The row orders at which the validation slice and the holdout began, and the first after them.
     cut: dict[str, int]
     rows: dict[str, int]
+    holdout_clicks: int
+    lineage: Lineage
     outcome: Outcome
+    gate: Verdict
+
+    @property
+    def day(self) -> str:
+        """The newest day that it learned."""
+        return max(self.days)
 
     def save(self, folder: Path) -> None:
         (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=2), encoding="utf-8")

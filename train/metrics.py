@@ -1,6 +1,6 @@
 """AUC, logloss and calibration, in bounded memory and the same on any number of ranks."""
 
-from math import log
+from math import log, sqrt
 
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -45,3 +45,14 @@ class MetricSums:
             else None,
             "calibration": predicted / clicks if clicks else None,
         }
+
+
+def metrics_of(logits: torch.Tensor, labels: torch.Tensor) -> Metrics:
+    sums = MetricSums()
+    sums.add(logits, labels)
+    return sums.result()
+
+
+def auc_error(rows: int, clicks: float) -> float:
+    """The standard error of an AUC near 0.5, which bounds that of a higher one."""
+    return sqrt((rows + 1) / 12 / max(clicks * (rows - clicks), 1))

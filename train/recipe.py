@@ -1,4 +1,4 @@
-"""What each rank does in a run: train with early stopping, evaluate on the holdout, then learn it too."""
+"""What each rank does in a run: train with early stopping, set the weights aside for the gate, then finish."""
 
 import time
 from dataclasses import dataclass
@@ -6,19 +6,25 @@ from math import isfinite
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from clickcross.features import progress
 from clickcross.features.errors import ClickcrossError, NeedsAttention
+from clickcross.features.settings import as_timedelta
+from clickcross.train import checkpoint
 from clickcross.train.bundle import OPTIMIZER_FILE, WEIGHTS_FILE, Outcome
+from clickcross.train.checkpoint import Position
 from clickcross.train.collectives import Group
 from clickcross.train.loop import Rates, Trainer, has_native_bf16
-from clickcross.train.metrics import Metrics
 from clickcross.train.network import Network
 from clickcross.train.row_optimizer import RowRule
 from clickcross.train.selection import Selection
 from clickcross.train.settings import ModelSettings, TrainSettings
 from clickcross.train.stream import Stream
+from clickcross.train.tensor_files import save_tensors
+from clickcross.train.warm_start import WarmStart
+
+# The weights from before the holdout was learned.
+EVALUATED_FILE = "evaluated.safetensors"
 
 # With `epochs: auto`, more epochs are tried only while they stay within this many rows in all.
 ROW_BUDGET = 5_000_000
@@ -38,7 +44,10 @@ class TrainJob:
     train: Selection
     validation: Selection
     holdout: Selection
-    # The folder that receives the weights.
+    # The rows of one epoch: those of the whole window, also where a warm start reads only some.
+    epoch_rows: int
+    warm_start: WarmStart | None
+    # The folder for the checkpoint and the weights.
     out: Path
 
     @property
@@ -46,10 +55,12 @@ class TrainJob:
         """Small data needs small batches to get enough steps."""
         if self.settings.batch_size != "auto":
             return self.settings.batch_size
-        return min(4096, max(256, 1 << (self.train.rows // 200).bit_length()))
+        return min(4096, max(256, 1 << (self.epoch_rows // 200).bit_length()))
 
     @property
     def max_epochs(self) -> int:
+        if self.warm_start:
+            return 1
         if self.settings.epochs != "auto":
             return self.settings.epochs
         return min(MAX_EPOCHS, max(1, ROW_BUDGET // self.train.rows))
@@ -69,75 +80,97 @@ class Recipe:
         deep = RowRule(settings.embedding_rate, settings.embedding_l2)
         bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_native_bf16(device))
         self._trainer = Trainer(network, Rates(settings.dense_rate, wide, deep), group, bf16)
-        self._rows_learned, self._seconds_learning = 0, 0.0
+        self._position, self._best_state = Position(), dict[str, torch.Tensor]()
+        self._saved_at = time.monotonic()
 
     def run(self) -> Outcome:
         job, trainer = self._job, self._trainer
-        curve, epochs = self._train_with_early_stopping()
-        self._learn("Learning the validation rows", job.validation, 0)
-        evaluated, metrics = trainer.network.digest(), self._evaluate(job.holdout)
-        self._learn("Learning the holdout", job.holdout, 0)
-        final = self._require_sound_weights()
-        if self._group.rank == 0:
-            state, weights = trainer.state(), trainer.network.state_dict()
-            save_file(weights, job.out / WEIGHTS_FILE)
-            save_file({name: state[name] for name in state if name not in weights}, job.out / OPTIMIZER_FILE)
+        if saved := checkpoint.load(job.out):
+            self._position, state, self._best_state = saved
+            trainer.restore(state)
+        elif job.warm_start:
+            trainer.restore(job.warm_start.state_for(trainer.network.fields))
+        position = self._position
+        while position.part == "train":
+            self._train_an_epoch()
+        if position.part == "validation":
+            self._learn("Learning the validation rows", job.validation)
+            position.evaluated_weights, position.part = self._sound_weights(), "holdout"
+            self._save(trainer.network.state_dict(), EVALUATED_FILE)
+        self._learn("Learning the holdout", job.holdout)
+        digest, weights = self._sound_weights(), trainer.network.state_dict()
+        self._save(weights, WEIGHTS_FILE)
+        self._save(
+            {name: tensor for name, tensor in trainer.state().items() if name not in weights}, OPTIMIZER_FILE
+        )
         return Outcome(
-            metrics=metrics,
-            epochs=epochs,
-            curve=curve,
-            evaluated_weights=evaluated,
-            weights=final,
+            epochs=position.best_epoch + 1,
+            curve=position.curve,
+            evaluated_weights=position.evaluated_weights,
+            weights=digest,
+            resumed=saved is not None,
             batch_size=job.batch_size,
             workers=self._group.size,
             transport=self._group.transport,
             device=trainer.device.type,
             precision="bf16" if trainer.bf16 else "fp32",
-            rows_per_second=round(self._rows_learned / self._seconds_learning),
+            rows_per_second=round(position.rows_learned / position.seconds),
         )
 
-    def _train_with_early_stopping(self) -> tuple[list[Metrics], int]:
-        """Returns each epoch's validation metrics, and how many epochs the weights kept have had."""
-        job, curve, best, best_state = self._job, [], 0, None
-        for epoch in range(job.max_epochs):
-            self._learn(f"Training, epoch {epoch + 1}", job.train, epoch)
-            curve.append(self._evaluate(job.validation))
-            losses = [metrics["logloss"] or 0.0 for metrics in curve]
-            if job.settings.epochs != "auto" or losses[epoch] < losses[best] or epoch == 0:
-                best, best_state = epoch, None
-                if job.settings.epochs == "auto" and epoch + 1 < job.max_epochs:
-                    best_state = {
-                        name: tensor.to("cpu", copy=True) for name, tensor in self._trainer.state().items()
-                    }
-            elif epoch - best >= PATIENCE:
-                break
-        if best_state is not None:
-            self._trainer.restore(best_state)
-        return curve, best + 1
-
-    def _learn(self, title: str, rows: Selection, pass_number: int) -> None:
-        job, started = self._job, time.perf_counter()
-        stream = Stream(rows, job.columns, job.batch_size, self._group, (job.settings.seed, pass_number))
-        learned = torch.zeros(1, dtype=torch.int64)
-        for step, batch in enumerate(stream, 1):
-            self._trainer.learn([batch], rows.rows / job.train.rows / stream.steps)
-            learned += len(batch.labels)
-            progress.report(title, step, stream.steps)
-        learned = learned.to(self._trainer.device)
-        self._group.sum_(learned)
-        if learned.item() != rows.rows:
-            raise ClickcrossError(f"{title}: the ranks took {learned.item():,} rows of {rows.rows:,}.")
-        self._rows_learned += rows.rows
-        self._seconds_learning += time.perf_counter() - started
-
-    def _evaluate(self, rows: Selection) -> Metrics:
-        batch_size = EVALUATION_BATCH * self._group.size
-        metrics = self._trainer.evaluate(Stream(rows, self._job.columns, batch_size, self._group, (0,)))
-        if not isfinite(metrics["logloss"] or 0):
+    def _train_an_epoch(self) -> None:
+        """After the last one, goes back to the best."""
+        job, position, epoch = self._job, self._position, len(self._position.curve)
+        self._learn(f"Training, epoch {epoch + 1}", job.train, epoch)
+        batches = Stream(job.validation, job.columns, EVALUATION_BATCH * self._group.size, self._group, (0,))
+        position.curve.append(self._trainer.evaluate(batches))
+        losses = [metrics["logloss"] or 0.0 for metrics in position.curve]
+        if not isfinite(losses[-1]):
             raise _diverged()
-        return metrics
+        stops_early, is_last = job.settings.epochs == "auto", epoch + 1 == job.max_epochs
+        if not stops_early or epoch == 0 or losses[epoch] < losses[position.best_epoch]:
+            position.best_epoch, self._best_state = epoch, {}
+            if stops_early and not is_last:
+                self._best_state = {
+                    name: one.to("cpu", copy=True) for name, one in self._trainer.state().items()
+                }
+        if is_last or epoch - position.best_epoch >= PATIENCE:
+            if self._best_state:
+                self._trainer.restore(self._best_state)
+            position.part, self._best_state = "validation", {}
 
-    def _require_sound_weights(self) -> str:
+    def _learn(self, title: str, rows: Selection, epoch: int = 0) -> None:
+        """One pass, from the block that the position names."""
+        job, position, started = self._job, self._position, time.perf_counter()
+        stream = Stream(rows, job.columns, job.batch_size, self._group, (job.settings.seed, epoch))
+        rows_due, steps = stream.rows_from(position.blocks), stream.steps - stream.steps_from(position.blocks)
+        rows_taken = 0
+        for block in stream.blocks(position.blocks):
+            for batch in block:
+                self._trainer.learn([batch], rows.rows / job.epoch_rows / stream.steps)
+                rows_taken, steps = rows_taken + len(batch.labels), steps + 1
+                progress.report(title, steps, stream.steps)
+            position.blocks += 1
+            self._checkpoint()
+        taken = torch.tensor([rows_taken], device=self._trainer.device)
+        self._group.sum_(taken)
+        if taken.item() != rows_due:
+            raise ClickcrossError(f"{title}: the ranks took {taken.item():,} rows of {rows_due:,}.")
+        position.blocks = 0
+        position.rows_learned += rows_due
+        position.seconds += time.perf_counter() - started
+
+    def _checkpoint(self) -> None:
+        """All ranks hold the same state, so the first saves it for all."""
+        interval = as_timedelta(self._job.settings.checkpoint_every).total_seconds()
+        if self._group.rank == 0 and time.monotonic() - self._saved_at >= interval:
+            checkpoint.save(self._job.out, self._position, self._trainer.state(), self._best_state)
+            self._saved_at = time.monotonic()
+
+    def _save(self, tensors: dict[str, torch.Tensor], name: str) -> None:
+        if self._group.rank == 0:
+            save_tensors(self._job.out / name, tensors)
+
+    def _sound_weights(self) -> str:
         network = self._trainer.network
         if not all(tensor.isfinite().all() for tensor in network.state_dict().values()):
             raise _diverged()

@@ -1,10 +1,21 @@
 """The folder of bundles, and the champion among them."""
 
+import shutil
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from clickcross.features.errors import InputError, suggestion
-from clickcross.features.files import atomically
-from clickcross.train.bundle import MANIFEST_FILE
+from clickcross.features.files import atomically, write_text
+from clickcross.train.bundle import MANIFEST_FILE, Manifest
+
+
+class Reign(BaseModel):
+    # Oldest first; the last is the champion.
+    champions: list[str] = []
+    # After a rollback no run promotes, until a person does.
+    held: bool = False
+    rolled_back: list[str] = []
 
 
 class Registry:
@@ -12,26 +23,69 @@ class Registry:
         self.path = path
         # A link that moves in one step, so whatever serves from it always finds a whole bundle.
         self.champion_path = path / "champion"
+        self.work_path = path / "_training"
+        self._reign_path = path / "_champions.json"
 
     def ids(self) -> list[str]:
-        bundles = (manifest.parent for manifest in self.path.glob(f"[!.]*/{MANIFEST_FILE}"))
-        return sorted(bundle.name for bundle in bundles if bundle != self.champion_path)
+        bundles = (manifest.parent for manifest in self.path.glob(f"[0-9]*/{MANIFEST_FILE}"))
+        return sorted(bundle.name for bundle in bundles)
+
+    def manifests(self) -> list[Manifest]:
+        """Oldest first."""
+        return sorted(
+            (Manifest.load(self.path / one) for one in self.ids()), key=lambda manifest: manifest.created
+        )
 
     def champion(self) -> str | None:
-        return self.champion_path.readlink().name if self.champion_path.is_symlink() else None
+        return next(reversed(self.reign().champions), None)
+
+    def champion_manifest(self) -> Manifest | None:
+        return Manifest.load(self.folder()) if self.champion() else None
+
+    def reign(self) -> Reign:
+        return (
+            Reign.model_validate_json(self._reign_path.read_bytes()) if self._reign_path.exists() else Reign()
+        )
 
     def folder(self, model_id: str | None = None) -> Path:
         """The bundle of this model, by default the champion's."""
         chosen = self.champion() if model_id in (None, self.champion_path.name) else model_id
         if chosen is None:
-            raise InputError(
-                f"There is no champion model in {self.path} yet. Train one with `clickcross run`."
-            )
+            hint = "`clickcross models` says why." if self.ids() else "Train one with `clickcross run`."
+            raise InputError(f"There is no champion model in {self.path} yet. {hint}")
         if chosen not in self.ids():
             raise InputError(f"There is no model {chosen!r} in {self.path}. {suggestion(chosen, self.ids())}")
         return self.path / chosen
 
     def promote(self, model_id: str) -> None:
-        if self.champion() != model_id:
-            with atomically(self.champion_path) as draft:
-                draft.symlink_to(self.folder(model_id).name)
+        """Also releases a hold."""
+        chosen, reign = self.folder(model_id).name, self.reign()
+        champions = [*(one for one in reign.champions if one != chosen), chosen]
+        self._crown(
+            Reign(champions=champions, rolled_back=[one for one in reign.rolled_back if one != chosen])
+        )
+
+    def rollback(self) -> None:
+        reign = self.reign()
+        earlier = [one for one in reign.champions[:-1] if one in self.ids()]
+        if not earlier:
+            raise InputError(f"There is no earlier champion in {self.path} to go back to.")
+        self._crown(
+            Reign(champions=earlier, held=True, rolled_back=[*reign.rolled_back, reign.champions[-1]])
+        )
+
+    def settle(self) -> None:
+        """Points the link at the recorded champion, which finishes a move that was killed halfway."""
+        link, champion = self.champion_path, self.champion()
+        if champion is None or (link.is_symlink() and link.readlink().name == champion):
+            return
+        # Copying a warehouse may turn the link into a folder.
+        if link.is_dir() and not link.is_symlink():
+            shutil.rmtree(link)
+        with atomically(link) as draft:
+            draft.symlink_to(champion)
+
+    def _crown(self, reign: Reign) -> None:
+        if reign != self.reign():
+            write_text(self._reign_path, reign.model_dump_json(indent=2))
+        self.settle()

@@ -7,6 +7,8 @@ import torch
 
 from clickcross.train.collectives import Group
 
+INITIAL_SQUARES = 1.0
+
 
 class RowRule(NamedTuple):
     rate: float
@@ -23,7 +25,7 @@ class RowAdagrad:
 
     def __init__(self, weight: torch.Tensor, rule: RowRule, group: Group) -> None:
         self.weight, self.rule, self.group = weight, rule, group
-        self.squares = weight.new_ones(len(weight))
+        self.squares = weight.new_full((len(weight),), INITIAL_SQUARES)
         self.touched_at = weight.new_zeros(len(weight), dtype=torch.float64)
         self.compiled = weight.is_cpu and find_spec("numba") is not None
         self._slots = torch.full((len(weight) if self.compiled else 0,), -1, dtype=torch.int32)

@@ -23,21 +23,14 @@ FORWARD_ROWS = 2048
 Rows = Any
 
 
-class Scorer:
-    def __init__(self, bundle: str | Path) -> None:
-        # Resolved once, so that a champion that moves meanwhile cannot mix two bundles.
-        folder = Path(bundle).resolve()
-        self.manifest = Manifest.load(folder)
-        try:
-            self.encoding = Encoding.load(folder)
-            weights = load_file(folder / WEIGHTS_FILE)
-        except (OSError, SafetensorError, pa.ArrowInvalid) as error:
-            raise InputError(f"The model in {folder} is damaged: {error}") from None
+class Predictor:
+    """An encoding and the weights that go with it."""
+
+    def __init__(self, encoding: Encoding, model: Mapping[str, Any], weights: Path) -> None:
+        self.encoding = encoding
         with torch.random.fork_rng(devices=[]):
-            self._network = Network(
-                self.encoding.sizes, self.encoding.spec.crosses, self.manifest.config["model"]
-            )
-        self._network.load_state_dict(weights, assign=True)
+            self._network = Network(encoding.sizes, encoding.spec.crosses, model)
+        self._network.load_state_dict(load_file(weights), assign=True)
 
     @property
     def columns(self) -> list[str]:
@@ -48,10 +41,14 @@ class Scorer:
         """Each feature's and cross's ids, as the `features` table has them under this encoding."""
         return self.encoding.encode(self.raw_columns(rows))
 
-    @torch.inference_mode()
     def predict(self, rows: Rows) -> np.ndarray:
+        """Each row's click probability."""
+        return self.logits(rows).sigmoid().numpy()
+
+    @torch.inference_mode()
+    def logits(self, rows: Rows) -> torch.Tensor:
         ids = torch.from_numpy(np.stack(list(self.ids(rows).values()), axis=1))
-        return torch.cat([self._network(part) for part in ids.split(FORWARD_ROWS)]).sigmoid().numpy()
+        return torch.cat([self._network(part) for part in ids.split(FORWARD_ROWS)])
 
     def raw_columns(self, rows: Rows) -> dict[str, pa.Array]:
         if isinstance(rows, Sequence):
@@ -68,3 +65,14 @@ class Scorer:
         if len(set(map(len, columns.values()))) > 1:
             raise InputError("The columns to score differ in length.")
         return columns
+
+
+class Scorer(Predictor):
+    def __init__(self, bundle: str | Path) -> None:
+        # Resolved once, so that a champion that moves meanwhile cannot mix two bundles.
+        folder = Path(bundle).resolve()
+        self.manifest = Manifest.load(folder)
+        try:
+            super().__init__(Encoding.load(folder), self.manifest.config["model"], folder / WEIGHTS_FILE)
+        except (OSError, SafetensorError, pa.ArrowInvalid) as error:
+            raise InputError(f"The model in {folder} is damaged: {error}") from None

@@ -1,4 +1,4 @@
-"""The `model` and `train` sections of the config."""
+"""The `model`, `train`, `retrain` and `gate` sections of the config."""
 
 from importlib.util import find_spec
 from typing import Annotated, Literal
@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from clickcross.features.errors import InputError, suggestion
-from clickcross.features.settings import Settings
+from clickcross.features.settings import Days, Duration, Settings, as_timedelta
 from clickcross.train.models import NAMES
 
 HOW_TO_GET_HOROVOD = "Build it with `clickcross install horovod`, or use `--backend torch`."
@@ -34,7 +34,7 @@ class ModelSettings(Settings):
 
 
 class TrainSettings(Settings):
-    window: str = Field("28d", pattern=r"^[1-9]\d{0,3}d$")
+    window: Days = "28d"
     batch_size: PositiveInt | Literal["auto"] = "auto"
     epochs: PositiveInt | Literal["auto"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -42,6 +42,7 @@ class TrainSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**63)
     workers: int = Field(1, ge=1, le=256)
     backend: Backend = "auto"
+    checkpoint_every: Duration = "1m"
     dense_rate: Rate = 0.001
     linear_rate: Rate = 0.03
     linear_l2: Penalty = 5.0
@@ -50,7 +51,21 @@ class TrainSettings(Settings):
 
     @property
     def window_days(self) -> int:
-        return int(self.window[:-1])
+        return as_timedelta(self.window).days
+
+
+class RetrainSettings(Settings):
+    mode: Literal["auto", "full", "warm"] = "auto"
+    # With `auto`, a window of up to this many rows is retrained in full every day.
+    cheap_rows: int = Field(5_000_000, ge=0)
+    full_every: Days = "7d"
+
+
+class GateSettings(Settings):
+    # How much worse than the champion's a challenger's logloss may be, as a share of it.
+    margin: Penalty = 0.005
+    max_calibration_ratio: float = Field(1.25, gt=1)
+    max_refusals: PositiveInt = 3
 
 
 def require_backend(backend: Backend) -> None:

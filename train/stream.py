@@ -43,7 +43,13 @@ class Stream:
         count = ceil(selection.rows / (BLOCK_ROWS * group.size))
         # Sorted, so that a small window's stream does not depend on where its row groups happen to end.
         self._blocks = [sorted(block) for block in np.array_split(order, max(count, 1)) if len(block)]
-        self.steps = sum(map(self._steps_in, self._blocks))
+        self.steps = self.steps_from(0)
+
+    def steps_from(self, block: int) -> int:
+        return sum(map(self._steps_in, self._blocks[block:]))
+
+    def rows_from(self, block: int) -> int:
+        return sum(map(self._rows_in, self._blocks[block:]))
 
     def __iter__(self) -> Iterator[Batch]:
         for block in self.blocks():

@@ -13,6 +13,8 @@ from clickcross.features.settings import Settings
 TAIL = b"\xfftail"
 MISSING = b"\xffmissing"
 
+COARSE_BINS = 32
+
 
 class Encoder(NamedTuple):
     # From distinct texts to int32 ids.
@@ -43,6 +45,10 @@ class Feature(Settings, ABC):
 
     def check(self, counts: pa.Table, where: str) -> None:
         """Refuses a column whose values do not suit this kind."""
+
+    @abstractmethod
+    def coarse_bins(self, values: pa.Array) -> np.ndarray:
+        """For each counted value one of `COARSE_BINS` bins, by which days are compared; -1 for missing."""
 
     @abstractmethod
     def fit(self, counts: pa.Table) -> pa.Array:

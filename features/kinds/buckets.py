@@ -9,7 +9,7 @@ from pydantic import Field
 
 from clickcross.features.errors import InputError
 from clickcross.features.hashing import hash_text, hash_texts
-from clickcross.features.kinds.base import MISSING, Encoder, Feature
+from clickcross.features.kinds.base import COARSE_BINS, MISSING, Encoder, Feature
 from clickcross.features.values import as_text, parse_numbers
 
 SIGNIFICANT_DIGITS = 4
@@ -38,6 +38,12 @@ class Bucket(Feature):
                 f"In {where}, {bad.sum():,} of {impressions.sum():,} values are not numbers, such as "
                 f"{example!r}. A bucket needs plain numbers like 1234.5; for categories, use type id."
             )
+
+    def coarse_bins(self, values: pa.Array) -> np.ndarray:
+        """By order of magnitude, so that a change of unit shows."""
+        numbers, _ = parse_numbers(values)
+        magnitudes = np.floor(np.arcsinh(np.nan_to_num(numbers).clip(-1e30, 1e30) * 100)) % COARSE_BINS
+        return np.where(np.isnan(numbers), -1, magnitudes.astype(np.int64))
 
     def fit(self, counts: pa.Table) -> pa.Array:
         """The lowest value of each bucket but the first."""

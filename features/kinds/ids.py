@@ -8,7 +8,7 @@ import pyarrow as pa
 from pydantic import Field
 
 from clickcross.features.hashing import HashIndex, hash_text, hash_texts
-from clickcross.features.kinds.base import MISSING, TAIL, Encoder, Feature
+from clickcross.features.kinds.base import COARSE_BINS, MISSING, TAIL, Encoder, Feature
 from clickcross.features.values import canonical_ids
 
 
@@ -29,6 +29,10 @@ class Id(Feature):
 
     def counted_values(self, texts: pa.Array) -> pa.Array:
         return canonical_ids(texts)
+
+    def coarse_bins(self, values: pa.Array) -> np.ndarray:
+        bins = (hash_texts(values) % np.uint64(COARSE_BINS)).astype(np.int64)
+        return np.where(values.is_null().to_numpy(zero_copy_only=False), -1, bins)
 
     def fit(self, counts: pa.Table) -> pa.Array:
         kept = pl.DataFrame(counts).drop_nulls("value").filter(pl.col("impressions") >= self.min_count)

@@ -1,0 +1,86 @@
+"""A local Airflow, on loopback only, that runs the DAGs over a week of demo logs. `make airflow` starts it."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from clickcross import jobs
+from clickcross.jobs.demo_logs import AdNetwork
+from clickcross.jobs.demo_run import DAYS, write_project
+
+AIRFLOW = Path(sys.executable).with_name("airflow")
+# `airflow standalone` would also serve task logs, on every interface.
+COMPONENTS = (["api-server"], ["dag-processor"], ["scheduler", "--skip-serve-logs"])
+
+
+def prepare(home: Path, config: Path, port: int) -> dict[str, str]:
+    """Installs the DAGs and the database, and returns the environment that Airflow's commands need."""
+    jobs.install("dags", home / "dags")
+    env = os.environ | {
+        "PATH": f"{AIRFLOW.parent}{os.pathsep}{os.environ['PATH']}",
+        "AIRFLOW_HOME": str(home.absolute()),
+        "AIRFLOW__API__HOST": "127.0.0.1",
+        "AIRFLOW__API__PORT": str(port),
+        "AIRFLOW__API__BASE_URL": f"http://127.0.0.1:{port}",
+        "AIRFLOW__API_AUTH__JWT_SECRET": secrets.token_hex(64),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+        "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false",
+        "AIRFLOW__CORE__PARALLELISM": "2",
+        "CLICKCROSS_CONFIG": str(config.absolute()),
+    }
+    subprocess.run([AIRFLOW, "db", "migrate"], env=env, check=True, capture_output=True)
+    return env
+
+
+@contextmanager
+def running(env: dict[str, str]) -> Iterator[list[subprocess.Popen[bytes]]]:
+    with ExitStack() as stack:
+        processes = []
+        for arguments in COMPONENTS:
+            log = stack.enter_context(Path(env["AIRFLOW_HOME"], f"{arguments[0]}.log").open("ab"))
+            process = subprocess.Popen(
+                [AIRFLOW, *arguments], env=env, stdout=log, stderr=log, start_new_session=True
+            )
+            stack.callback(_stop, process)
+            processes.append(process)
+        yield processes
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(10)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def main() -> None:
+    folder, port, today = (
+        Path("clickcross-demo/airflow"),
+        int(os.environ.get("PORT", "8080")),
+        datetime.now(UTC).date(),
+    )
+    config = write_project(folder, AdNetwork(), today - timedelta(DAYS))
+    env = prepare(folder / "home", config, port) | {"CLICKCROSS_FIRST_DAY": str(today - timedelta(3))}
+    with running(env) as processes, suppress(KeyboardInterrupt):
+        print(
+            f"Airflow is starting at http://127.0.0.1:{port} and will run the last three days. Ctrl-C stops it."
+        )
+        print(
+            f"Log in as admin, with the password in {folder}/home/simple_auth_manager_passwords.json.generated."
+        )
+        processes[0].wait()
+        raise SystemExit(
+            f"Airflow's server stopped: see {folder}/home/api-server.log. PORT sets another port."
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Whether a day's logs look like the days before it."""
+
+from collections.abc import Iterator, Sequence
+from math import log, sqrt
+from statistics import median
+from typing import Literal, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from clickcross.features.settings import Settings
+
+BASELINE_DAYS = 14
+# An hour with fewer rows than this on a usual day may be empty by chance.
+BUSY_HOUR_ROWS = 5
+# A difference must also be this many standard errors, so that small days are not failed by chance.
+SURE = 4
+
+
+class CheckSettings(Settings):
+    min_history: int = Field(3, ge=1, le=BASELINE_DAYS)
+    min_hours_share: float = Field(0.75, ge=0, le=1)
+    max_volume_ratio: float = Field(2.5, gt=1)
+    max_click_rate_ratio: float = Field(1.5, gt=1)
+    max_rejected_rise: float = Field(0.05, ge=0)
+    max_missing_rise: float = Field(0.3, ge=0)
+    min_champion_lift_share: float = Field(0.5, le=1)
+    drift_warning: float = Field(0.25, ge=0)
+
+
+class ColumnSummary(NamedTuple):
+    # Shares of the day's rows.
+    missing: float
+    histogram: list[float]
+
+
+class DayStats(NamedTuple):
+    rows: int
+    clicks: int
+    # Rows in each local hour.
+    hours: Sequence[int]
+    rejected_share: float
+    columns: dict[str, ColumnSummary]
+
+
+class Finding(BaseModel):
+    check: Literal["empty", "hours", "volume", "click rate", "rejected", "missing", "champion", "drift"]
+    message: str
+    column: str | None = None
+    fails: bool = True
+    # Whether rows that are still to come could mend it.
+    incomplete: bool = False
+
+
+def baseline_of(history: Sequence[DayStats], settings: CheckSettings) -> list[DayStats]:
+    """The newest whole days, or none while there are too few."""
+    recent = history[-BASELINE_DAYS:]
+    most_hours = max((np.count_nonzero(day.hours) for day in recent), default=0)
+    whole = [day for day in recent if np.count_nonzero(day.hours) >= settings.min_hours_share * most_hours]
+    return whole if len(whole) >= settings.min_history else []
+
+
+def check_day(day: DayStats, baseline: Sequence[DayStats], settings: CheckSettings) -> list[Finding]:
+    if not day.rows:
+        return [Finding(check="empty", message="it has no rows", incomplete=True)]
+    if not baseline:
+        return []
+    checks = (_hours, _volume, _click_rate, _rejected, _columns)
+    return [finding for check in checks for finding in check(day, baseline, settings)]
+
+
+def _hours(day: DayStats, baseline: Sequence[DayStats], settings: CheckSettings) -> Iterator[Finding]:
+    busy = np.median([past.hours for past in baseline], axis=0) >= BUSY_HOUR_ROWS
+    covered = np.count_nonzero(np.array(day.hours)[busy])
+    if covered < settings.min_hours_share * busy.sum():
+        message = f"it has rows in only {covered} of the usual {busy.sum()} hours"
+        yield Finding(check="hours", message=message, incomplete=True)
+
+
+def _volume(day: DayStats, baseline: Sequence[DayStats], settings: CheckSettings) -> Iterator[Finding]:
+    usual = median(past.rows for past in baseline)
+    if abs(log(day.rows / usual)) > max(log(settings.max_volume_ratio), SURE / sqrt(usual)):
+        message = f"it has {day.rows:,} rows, against a usual {usual:,.0f}"
+        yield Finding(check="volume", message=message, incomplete=day.rows < usual)
+
+
+def _click_rate(day: DayStats, baseline: Sequence[DayStats], settings: CheckSettings) -> Iterator[Finding]:
+    rate, usual = day.clicks / day.rows, median(past.clicks / past.rows for past in baseline)
+    far = not usual / settings.max_click_rate_ratio <= rate <= usual * settings.max_click_rate_ratio
+    if far and abs(rate - usual) > SURE * sqrt(max(usual * (1 - usual), 1 / day.rows) / day.rows):
+        yield Finding(
+            check="click rate", message=f"its click rate is {rate:.2%}, against a usual {usual:.2%}"
+        )
+
+
+def _rejected(day: DayStats, baseline: Sequence[DayStats], settings: CheckSettings) -> Iterator[Finding]:
+    usual = median(past.rejected_share for past in baseline)
+    if day.rejected_share - usual > settings.max_rejected_rise:
+        message = f"{day.rejected_share:.1%} of its rows were rejected, against a usual {usual:.1%}"
+        yield Finding(check="rejected", message=message)
+
+
+def _columns(day: DayStats, baseline: Sequence[DayStats], settings: CheckSettings) -> Iterator[Finding]:
+    for name, summary in day.columns.items():
+        before = [past.columns[name] for past in baseline if name in past.columns]
+        if not before:
+            continue
+        usual = median(past.missing for past in before)
+        rise = summary.missing - usual
+        # A sparse column cannot rise by much, even when it stops altogether.
+        stopped = summary.missing == 1 and (1 - usual) * day.rows > SURE**2 and settings.max_missing_rise < 1
+        if stopped or rise > max(settings.max_missing_rise, SURE / 2 / sqrt(day.rows)):
+            message = f"{name} is missing in {summary.missing:.0%} of its rows, against a usual {usual:.0%}"
+            yield Finding(check="missing", column=name, message=message)
+            continue
+        moved = np.abs(summary.histogram - np.mean([past.histogram for past in before], axis=0)).sum() / 2
+        if moved > settings.drift_warning + sqrt(len(summary.histogram) / day.rows):
+            yield Finding(
+                check="drift",
+                column=name,
+                message=f"{moved:.0%} of {name} has moved to other values",
+                fails=False,
+            )
+
+
+def check_champion(auc: float, error: float, expected: float, settings: CheckSettings) -> list[Finding]:
+    """`expected` is the least AUC that the champion can be trusted to have had on its own holdout."""
+    floor = 0.5 + settings.min_champion_lift_share * max(expected - 0.5, 0)
+    if auc + SURE * error >= floor:
+        return []
+    return [Finding(check="champion", message=f"the champion's AUC on it is {auc:.3f}, below {floor:.3f}")]

@@ -1,0 +1,82 @@
+"""`backfill`: the tables for a range of days, with no training."""
+
+from dataclasses import dataclass
+
+from clickcross.etl.count import Counts
+from clickcross.etl.encode import Features
+from clickcross.etl.events import Events
+from clickcross.etl.fit import Fitted, current_encoding, fit
+from clickcross.etl.ingest_plan import Span
+from clickcross.etl.verdicts import Verdicts
+from clickcross.etl.warehouse import Warehouse
+from clickcross.features.errors import InputError
+from clickcross.features.progress import timed
+from clickcross.jobs.config import Config, ConfigLike, DateLike, as_date, load_config
+from clickcross.jobs.overview import Plan, plan_days
+from clickcross.jobs.pipeline import IngestResult, ingest_span
+from clickcross.jobs.writing import leased
+
+
+@dataclass(frozen=True)
+class Backfilled:
+    ingest: IngestResult
+    encoding: str
+    days: list[str]
+    counted: list[str]
+    encoded: list[str]
+    seconds: dict[str, float]
+
+
+def plan_backfill(
+    config: ConfigLike = "clickcross.yaml", *, first: DateLike, last: DateLike, force: bool = False
+) -> Plan:
+    """What `backfill` would do. Nothing is written."""
+    config = load_config(config)
+    warehouse = config.open_warehouse()
+    return plan_days(config, warehouse, Events(warehouse), _span(first, last), force)
+
+
+def backfill(
+    config: ConfigLike = "clickcross.yaml", *, first: DateLike, last: DateLike, force: bool = False
+) -> Backfilled:
+    """Builds what these days lack; with `force`, everything that they have too."""
+    config, span = load_config(config), _span(first, last)
+    with leased(config) as warehouse:
+        ingested = ingest_span(config, warehouse, span, force)
+        events, seconds = Events(warehouse), dict(ingested.seconds)
+        asked = [day for day in events.days if span.holds(day)]
+        if not asked:
+            raise InputError(f"There are no logs from {span.first} to {span.last}.")
+        # Late rows count in their own day, so that the order of backfills cannot matter.
+        late = [
+            day
+            for file in events.deliveries.files.values()
+            if file.day and span.holds(file.day)
+            for day in file.days
+        ]
+        days = sorted({*asked, *late})
+        counts = Counts(warehouse, events, config.spec)
+        with timed(seconds, "count"):
+            counted = counts.update(days, force)
+        with timed(seconds, "fit"):
+            fitted = current_encoding(warehouse, config.spec) or _first_encoding(
+                config, warehouse, events, counts, days
+            )
+        with timed(seconds, "encode"):
+            encoded = Features(warehouse, events, config.spec).update(fitted.id, days, force=force)
+    return Backfilled(ingested, fitted.id, days, counted, encoded, seconds)
+
+
+def _first_encoding(
+    config: Config, warehouse: Warehouse, events: Events, counts: Counts, days: list[str]
+) -> Fitted:
+    """A new spec is fitted on the newest window, as the next run would fit it."""
+    window = Verdicts(warehouse, events).window(None, config.train.window_days) or days
+    counts.update(window)
+    return fit(warehouse, events, config.spec, window, config.holdout)
+
+
+def _span(first: DateLike, last: DateLike) -> Span:
+    if as_date(first) > as_date(last):
+        raise InputError(f"The range runs backwards: {first} is after {last}.")
+    return Span(as_date(first), as_date(last))

@@ -1,0 +1,185 @@
+"""The check stage: which days of the window may be learned."""
+
+import logging
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from clickcross.etl.count import Counts
+from clickcross.etl.events import Events
+from clickcross.etl.verdicts import State, Verdict, Verdicts
+from clickcross.etl.warehouse import Warehouse
+from clickcross.features.errors import NeedsAttention
+from clickcross.features.fingerprint import fingerprint
+from clickcross.features.health import (
+    BASELINE_DAYS,
+    DayStats,
+    Finding,
+    baseline_of,
+    check_champion,
+    check_day,
+)
+from clickcross.features.progress import timed
+from clickcross.features.source import Source
+from clickcross.jobs.config import Config
+from clickcross.train.registry import Registry
+
+if TYPE_CHECKING:
+    from clickcross.train.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+SCORED_ROWS = 200_000
+
+
+@dataclass(frozen=True)
+class Checked:
+    # The days that training may use, oldest first.
+    window: list[str]
+    counted: list[str]
+    # Why each other day of the window is left out.
+    left_out: dict[str, str]
+    seconds: dict[str, float]
+
+
+class Checker:
+    def __init__(self, config: Config, warehouse: Warehouse, events: Events) -> None:
+        self._config, self._events = config, events
+        self._counts, self._verdicts = Counts(warehouse, events, config.spec), Verdicts(warehouse, events)
+        self._registry = Registry(warehouse.models)
+        self._champion = self._registry.champion_manifest()
+        self._path_dates = {delivery.day for delivery in events.deliveries.files.values() if delivery.day}
+
+    def check(self, until: date | None) -> Checked:
+        """Counts and checks the window's days. Stops if the newest day that is over has failed."""
+        counted, seconds, window, judged = list[str](), dict[str, float](), None, set[str]()
+        # A day that fails moves the window back, onto days that may not be checked yet.
+        while window != (window := self._window(until)):
+            due = [
+                day for day in self._candidates(until) if day >= min(window, default="") and day not in judged
+            ]
+            with timed(seconds, "count"):
+                counted += self._counts.update(due)
+            with timed(seconds, "check"):
+                for day in due:
+                    self._judge(day)
+                self._verdicts.save()
+            judged.update(due)
+        verdicts = {day: self._verdicts.of(day) for day in sorted(judged)}
+        self._stop_if_failed(verdicts, window or [])
+        left_out = {
+            day: f"{one.state}: {one.why}".strip(": ")
+            for day, one in verdicts.items()
+            if day not in (window or [])
+        }
+        return Checked(window or [], sorted(counted), left_out, seconds)
+
+    def _window(self, until: date | None) -> list[str]:
+        return self._verdicts.window(until, self._config.train.window_days)
+
+    def _candidates(self, until: date | None) -> list[str]:
+        """The days with rows, and those that should have had some: the one asked for, and any with empty files."""
+        files = self._events.deliveries.files.values()
+        days = {
+            *self._events.days,
+            *(delivery.day for delivery in files if delivery.day and not delivery.rows),
+        }
+        if until and (self._config.source.time or self._path_dates):
+            days.add(str(until))
+        return sorted(day for day in days if until is None or day <= str(until))
+
+    def _stop_if_failed(self, verdicts: dict[str, Verdict], window: list[str]) -> None:
+        day, verdict = next(
+            ((day, one) for day, one in reversed(verdicts.items()) if one.state != "open"), ("", None)
+        )
+        if verdict and verdict.state == "quarantined":
+            # An export usually ends in the middle of a day, which is no reason to go without a first model.
+            first_load = not verdict.had_champion and all(
+                one.incomplete for one in verdict.findings if one.fails
+            )
+            if not (first_load and window):
+                accept = f"`clickcross days accept {day}` or " if self._events.day(day).rows else ""
+                raise NeedsAttention(
+                    f"{day} is quarantined, so no new model goes out: {verdict.why}. "
+                    f"Deliver it again, or settle it with {accept}`clickcross days skip {day}`."
+                )
+        if not window:
+            raise NeedsAttention("Every day is skipped or quarantined, so there is nothing to learn from.")
+
+    def _judge(self, day: str) -> None:
+        old = self._verdicts.of(day)
+        if old.state in ("ok", "accepted", "skipped"):
+            return
+        history = [past for past in self._events.days if past < day and self._verdicts.usable(past)][
+            -BASELINE_DAYS:
+        ]
+        accepted = [past for past in history if self._verdicts.of(past).state == "accepted"][-1:]
+        is_open = self._is_open(day)
+        context = fingerprint(
+            self._config.checks.model_dump(), self._config.spec.fingerprint, accepted, is_open
+        )
+        if old.context == context:
+            return
+        findings = self._against_history(day, history, accepted)
+        if not any(finding.fails for finding in findings):
+            findings += self._against_champion(day)
+        failures = [finding for finding in findings if finding.fails]
+        state: State = "ok"
+        if failures:
+            state = "open" if is_open and any(finding.incomplete for finding in failures) else "quarantined"
+        had_champion = old.had_champion if old.state == "quarantined" else self._champion is not None
+        verdict = Verdict(
+            state=state, findings=findings, parts=old.parts, context=context, had_champion=had_champion
+        )
+        self._verdicts.set(day, verdict)
+        if state == "open":
+            log.info("%s is not complete yet, and is left out for now: %s.", day, verdict.why)
+        for finding in findings if state != "open" else ():
+            log.warning(
+                "%s %s: %s.", day, "is quarantined" if finding.fails else "has drifted", finding.message
+            )
+
+    def _is_open(self, day: str) -> bool:
+        """It is not over yet, or its only rows spilled over from the files of the day before."""
+        spilled = bool(self._path_dates) and day > max(self._path_dates) and day in self._events.days
+        return day >= self._config.today() or spilled
+
+    def _against_history(self, day: str, history: list[str], accepted: list[str]) -> list[Finding]:
+        stats, settings = {}, self._config.checks
+        for name, columns in self._counts.summaries([*history, day]).items():
+            one = self._events.day(name)
+            stats[name] = DayStats(
+                one.rows, one.clicks, one.hours, one.rejected / max(one.rows + one.rejected, 1), columns
+            )
+        findings = check_day(stats[day], baseline_of([stats[past] for past in history], settings), settings)
+        for past in accepted:
+            # A person has said that such a day is fine, so a lasting change needs accepting only once.
+            also = {
+                (finding.check, finding.column) for finding in check_day(stats[day], [stats[past]], settings)
+            }
+            findings = [finding for finding in findings if (finding.check, finding.column) in also]
+        return findings
+
+    def _against_champion(self, day: str) -> list[Finding]:
+        champion = self._champion
+        if champion is None or day < min(champion.days) or champion.gate.metrics["auc"] is None:
+            return []
+        if Source.model_validate(champion.config["source"]).meaning() != self._config.source.meaning():
+            return []
+        from clickcross.jobs.judging import logits_on
+        from clickcross.train.metrics import auc_error, metrics_of
+
+        labels, logits = logits_on(self._events.sample(day, SCORED_ROWS, self._scorer.columns), self._scorer)
+        auc = metrics_of(logits, labels)["auc"]
+        expected = champion.gate.metrics["auc"] - 2 * auc_error(
+            champion.rows["holdout"], champion.holdout_clicks
+        )
+        error = auc_error(len(labels), labels.sum().item())
+        return [] if auc is None else check_champion(auc, error, expected, self._config.checks)
+
+    @cached_property
+    def _scorer(self) -> "Scorer":
+        from clickcross.train.scorer import Scorer
+
+        return Scorer(self._registry.folder())

@@ -1,0 +1,198 @@
+"""A day's run after ingest: check, fit, encode, train, gate, publish."""
+
+import logging
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from clickcross.etl.encode import Features
+from clickcross.etl.events import Events
+from clickcross.etl.fit import Fitted, current_encoding, fit
+from clickcross.etl.verdicts import Verdicts
+from clickcross.etl.warehouse import Warehouse
+from clickcross.features.errors import NeedsAttention
+from clickcross.features.fingerprint import fingerprint
+from clickcross.features.progress import timed
+from clickcross.jobs.champions import record_runs
+from clickcross.jobs.checking import Checker
+from clickcross.jobs.config import Config
+from clickcross.jobs.training_plan import ASKED_FOR, Planner, settings_fingerprint
+from clickcross.train.bundle import Manifest
+from clickcross.train.registry import Registry
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FeaturesResult:
+    encoding: str
+    # The days of the training window, and why any other is left out of it.
+    days: list[str]
+    left_out: dict[str, str]
+    # The days that needed each stage.
+    counted: list[str]
+    encoded: list[str]
+    seconds: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Trained:
+    model_id: str
+    model: str
+    path: Path
+    # False when the model existed already.
+    trained: bool
+    # full or warm, and the reason; or none, and the reason that nothing was due.
+    mode: str
+    why: str
+    # Whether it is now the champion, and what the gate said.
+    promoted: bool
+    passed: bool
+    gate: str
+    champion: str | None
+    rows: dict[str, int]
+    holdout: str
+    metrics: dict[str, float | None]
+    epochs: int
+    workers: int
+    transport: str
+    device: str
+    precision: str
+    rows_per_second: int
+
+
+class DailyRun:
+    """Making one checks the days, and brings the features up to what the training that is due will read."""
+
+    def __init__(
+        self, config: Config, warehouse: Warehouse, until: date | None, full: bool, refit: bool
+    ) -> None:
+        self._config, self._warehouse, self._registry = config, warehouse, Registry(warehouse.models)
+        self._events = events = Events(warehouse)
+        events.require_rows(until)
+        checked = Checker(config, warehouse, events).check(until)
+        self._seconds, self.training_seconds = dict(checked.seconds), {"train": 0.0}
+        champion = self._registry.champion_manifest()
+        self._planner = Planner(config, events, Verdicts(warehouse, events), checked.window, champion)
+        self._idle = None if self._planner.why_due(full) else self._planner.why_idle()
+        with timed(self._seconds, "fit"):
+            self._fitted = self._encoding(refit)
+        if (
+            refit
+            and champion
+            and champion.lineage.boundaries != self._fitted.boundaries
+            and not self._planner.is_past
+        ):
+            self._idle = None
+        self._training = self._planner.training(self._fitted.boundaries, ASKED_FOR if full else None)
+        self.features = FeaturesResult(
+            self._fitted.id, checked.window, checked.left_out, checked.counted, [], self._seconds
+        )
+        self._encode()
+
+    def train(self, promote: bool) -> Trained:
+        champion = self._planner.champion
+        if self._idle and champion:
+            return self._result(champion, trained=False, mode="none", why=self._idle)
+        challenger, trained = self._challenger()
+        limit = self._config.gate.max_refusals
+        if promote and not challenger.gate.passed and self._refusals() >= limit:
+            if challenger.lineage.mode == "warm":
+                self._training = self._planner.training(
+                    self._fitted.boundaries, f"{limit} challengers were refused"
+                )
+                self._encode()
+                challenger, trained = self._challenger()
+            if not challenger.gate.passed:
+                raise NeedsAttention(
+                    f"The gate refused the challengers of {self._refusals()} days in a row, and a full retrain among "
+                    f"them: {challenger.gate.reason}. See `clickcross models`; `clickcross promote ID` overrules it."
+                )
+        if promote:
+            self._publish(challenger)
+        return self._result(challenger, trained, challenger.lineage.mode, challenger.lineage.why)
+
+    def _encoding(self, refit: bool) -> Fitted:
+        config, planner = self._config, self._planner
+        if self._idle and not refit and (current := current_encoding(self._warehouse, config.spec)):
+            return current
+        return fit(
+            self._warehouse, self._events, config.spec, planner.window, config.holdout, planner.seen, refit
+        )
+
+    def _encode(self) -> None:
+        with timed(self._seconds, "encode"):
+            features = Features(self._warehouse, self._events, self._config.spec)
+            about_to_read = (
+                [] if self._idle or self._model_id() in self._registry.ids() else self._training.days
+            )
+            self.features.encoded.extend(
+                features.update(self._fitted.id, self._planner.window, about_to_read)
+            )
+
+    def _model_id(self) -> str:
+        """A hash of all that decides the model and its verdict, so the same run twice trains once."""
+        window, champion = self._planner.window, self._planner.champion
+        days = {day: self._events.days[day].fingerprint for day in window}
+        inputs = (
+            self._fitted.id,
+            days,
+            settings_fingerprint(self._config),
+            self._training.mode,
+            champion and champion.id,
+        )
+        return f"{window[-1]}-{self._config.model.name}-{fingerprint(inputs)[:10]}"
+
+    def _challenger(self) -> tuple[Manifest, bool]:
+        model_id = self._model_id()
+        is_new = model_id not in self._registry.ids()
+        with timed(self.training_seconds, "train"):
+            if is_new:
+                # torch takes seconds to import, which a run with nothing to do should not pay.
+                from clickcross.jobs.training import train_challenger
+
+                train_challenger(
+                    self._warehouse, self._events, self._planner, self._training, self._fitted, model_id
+                )
+            record_runs(self._warehouse)
+        return Manifest.load(self._registry.folder(model_id)), is_new
+
+    def _refusals(self) -> int:
+        """For how many days in a row the gate has refused these settings' challengers to this champion."""
+        champion, settings, days = self._registry.champion(), settings_fingerprint(self._config), set[str]()
+        for manifest in reversed(self._registry.manifests()):
+            if (manifest.lineage.champion, manifest.lineage.settings) == (champion, settings):
+                if manifest.gate.passed:
+                    break
+                days.add(manifest.day)
+        return len(days)
+
+    def _publish(self, challenger: Manifest) -> None:
+        reign = self._registry.reign()
+        if not challenger.gate.passed:
+            log.warning("The gate refused %s: %s.", challenger.id, challenger.gate.reason)
+        elif reign.held or challenger.id in reign.rolled_back:
+            log.warning(
+                "%s passed the gate, but a rollback holds. `clickcross promote` releases it.", challenger.id
+            )
+        else:
+            self._registry.promote(challenger.id)
+
+    def _result(self, manifest: Manifest, trained: bool, mode: str, why: str) -> Trained:
+        reported = {"epochs", "workers", "transport", "device", "precision", "rows_per_second"}
+        return Trained(
+            model_id=manifest.id,
+            model=manifest.config["model"]["name"],
+            path=self._registry.folder(manifest.id),
+            trained=trained,
+            mode=mode,
+            why=why,
+            promoted=self._registry.champion() == manifest.id,
+            passed=manifest.gate.passed,
+            gate=manifest.gate.reason,
+            champion=self._registry.champion(),
+            rows=manifest.rows,
+            holdout="newest" if self._config.source.time else "random",
+            metrics=manifest.gate.metrics,
+            **manifest.outcome.model_dump(include=reported),
+        )

@@ -1,0 +1,83 @@
+"""`days`: whether a day has arrived, checking it, and settling one that failed."""
+
+from dataclasses import dataclass
+from datetime import datetime, time, timedelta
+from zoneinfo import ZoneInfo
+
+from clickcross.etl.deliveries import Deliveries
+from clickcross.etl.events import Events
+from clickcross.etl.verdicts import State, Verdicts
+from clickcross.features.errors import InputError
+from clickcross.jobs.checking import Checked, Checker
+from clickcross.jobs.config import ConfigLike, DateLike, as_date, load_config
+from clickcross.jobs.writing import leased
+
+
+@dataclass(frozen=True)
+class Arrived:
+    day: str
+    arrived: bool
+    why: str
+
+
+@dataclass(frozen=True)
+class Decided:
+    day: str
+    state: State
+
+
+def day_arrived(config: ConfigLike = "clickcross.yaml", *, day: DateLike) -> Arrived:
+    """Whether the day is over and its logs are all there."""
+    config, date = load_config(config), as_date(day)
+    warehouse, logs = config.open_warehouse(), config.logs
+    ended = datetime.combine(date + timedelta(1), time(), ZoneInfo(config.source.timezone))
+    if str(date) >= config.today():
+        return Arrived(str(date), False, f"the day is not over in {config.source.timezone}")
+    files = [file for file in logs.path.files(skip=warehouse.path) if not logs.arrival.is_marker(file)]
+    # Without a date in its path, a file can hold the whole day only if it was written after the day.
+    own = [
+        file
+        for file in files
+        if file.day == date or (not file.day and file.modified_ns / 1e9 >= ended.timestamp())
+    ]
+    for name, why in logs.arrival.waiting(own).items():
+        return Arrived(str(date), False, f"{name} is not complete: {why}")
+    if own:
+        return Arrived(str(date), True, f"its logs are there, such as {own[0].name}")
+    if any(
+        delivery.day == str(date) for delivery in Deliveries.of(warehouse.events.snapshot()).files.values()
+    ):
+        return Arrived(str(date), True, "its logs were ingested already")
+    return Arrived(str(date), False, "there is no log file for it")
+
+
+def check_days(config: ConfigLike = "clickcross.yaml", *, date: DateLike | None = None) -> Checked:
+    """Counts and checks the window that ends at `date`, and stops if its newest day fails."""
+    config, until = load_config(config), None if date is None else as_date(date)
+    with leased(config) as warehouse:
+        events = Events(warehouse)
+        events.require_rows(until)
+        return Checker(config, warehouse, events).check(until)
+
+
+def accept_day(config: ConfigLike = "clickcross.yaml", *, day: DateLike) -> Decided:
+    """Lets a day be learned whatever its checks said, until its rows are replaced."""
+    return _decide(config, str(as_date(day)), "accepted")
+
+
+def skip_day(config: ConfigLike = "clickcross.yaml", *, day: DateLike) -> Decided:
+    """Leaves a day out without further alarms, until its rows are replaced."""
+    return _decide(config, str(as_date(day)), "skipped")
+
+
+def _decide(config: ConfigLike, day: str, state: State) -> Decided:
+    with leased(load_config(config)) as warehouse:
+        events = Events(warehouse)
+        verdicts = Verdicts(warehouse, events)
+        if day not in events.days and (state == "accepted" or day not in verdicts.days()):
+            raise InputError(f"There are no events for {day}. `clickcross status` lists the days.")
+        verdicts.set(
+            day, verdicts.of(day).model_copy(update={"state": state, "parts": list(events.day(day).parts)})
+        )
+        verdicts.save()
+    return Decided(day, state)

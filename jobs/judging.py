@@ -1,0 +1,55 @@
+"""Scoring raw events: the challenger and the champion meet the holdout through their own encodings."""
+
+from pathlib import Path
+
+import torch
+
+from clickcross.etl.cut import Cut
+from clickcross.etl.events import Events, RawRows
+from clickcross.features.encoding import Encoding
+from clickcross.jobs.training_plan import Planner
+from clickcross.train import gate
+from clickcross.train.bundle import WEIGHTS_FILE, Manifest, Verdict
+from clickcross.train.metrics import Metrics
+from clickcross.train.recipe import EVALUATED_FILE
+from clickcross.train.registry import Registry
+from clickcross.train.scorer import Predictor, Scorer
+
+
+def logits_on(rows: RawRows, model: Predictor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows' labels, and the model's logits."""
+    parts = [(torch.tensor(labels, dtype=torch.float32), model.logits(columns)) for columns, labels in rows]
+    return torch.cat([labels for labels, _ in parts]), torch.cat([logits for _, logits in parts])
+
+
+def judge_challenger(
+    events: Events, planner: Planner, cut: Cut, work: Path, registry: Registry
+) -> tuple[Verdict, int]:
+    """The verdict on the model in `work`, and the number of clicks in the holdout."""
+    config, days, champion = planner.config, planner.window, planner.champion
+
+    def on_holdout(model: Predictor) -> tuple[torch.Tensor, torch.Tensor]:
+        return logits_on(events.rows_from(days, cut.holdout, model.columns), model)
+
+    encoding, model = Encoding.load(work), config.model.model_dump()
+    labels, evaluated = on_holdout(Predictor(encoding, model, work / EVALUATED_FILE))
+    _, finished = on_holdout(Predictor(encoding, model, work / WEIGHTS_FILE))
+    rows, clicks = (sum(getattr(events.days[day], part) for day in days) for part in ("rows", "clicks"))
+    holdout_clicks = int(labels.sum())
+    holdout = gate.Holdout(labels, evaluated, finished, (clicks - holdout_clicks) / (rows - len(labels)))
+
+    # Rows that the champion has learned would flatter it. Then its own verdict's metrics stand in, if
+    # they are of the same rows; failing that, the challenger is judged as a first model.
+    rival: torch.Tensor | Metrics | None = None
+    if planner.seen and cut.holdout >= planner.seen.end:
+        _, rival = on_holdout(Scorer(registry.folder()))
+    elif champion and planner.seen and _judged_on_the_same_rows(champion, events, days, cut):
+        rival = champion.gate.metrics
+    return gate.judge(holdout, rival, config.gate), holdout_clicks
+
+
+def _judged_on_the_same_rows(champion: Manifest, events: Events, days: list[str], cut: Cut) -> bool:
+    groups = events.row_groups(days)
+    spanned = [day for day in days if any(group.highest_order >= cut.holdout for group in groups[day])]
+    same_days = all(champion.days.get(day) == list(events.days[day].parts) for day in spanned)
+    return same_days and (champion.cut["holdout"], champion.cut["end"]) == (cut.holdout, cut.end)

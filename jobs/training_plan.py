@@ -1,0 +1,134 @@
+"""Whether a new model is due, and whether it starts from the champion or from nothing."""
+
+from dataclasses import dataclass
+from datetime import date
+from typing import Literal
+
+from clickcross.etl.cut import Cut
+from clickcross.etl.events import Events
+from clickcross.etl.verdicts import Verdicts
+from clickcross.features.fingerprint import fingerprint
+from clickcross.features.settings import as_timedelta
+from clickcross.features.source import Source
+from clickcross.features.spec import Spec
+from clickcross.jobs.config import Config
+from clickcross.train.bundle import Manifest
+
+NO_CHAMPION = "there is no champion yet"
+ASKED_FOR = "it was asked for"
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a run trains, and why."""
+
+    mode: Literal["full", "warm"]
+    why: str
+    # The days that it reads.
+    days: list[str]
+
+
+def settings_fingerprint(config: Config) -> str:
+    """Of the settings that decide a model. The checkpoint interval does not."""
+    sections = config.model_dump(
+        include={"model", "train", "holdout", "gate"}, exclude={"train": {"checkpoint_every"}}
+    )
+    return fingerprint(config.spec.fingerprint, sections)
+
+
+class Planner:
+    def __init__(
+        self, config: Config, events: Events, verdicts: Verdicts, window: list[str], champion: Manifest | None
+    ) -> None:
+        self.config, self.window, self.champion = config, window, champion
+        self._events, self._verdicts = events, verdicts
+        # Of the champion's days, those whose rows it should not have learned.
+        self._tainted = [
+            day for day, parts in (champion.days if champion else {}).items() if not self._sound(day, parts)
+        ]
+        self._new_days = [day for day in window if not champion or day not in champion.days]
+
+    @property
+    def comparable(self) -> bool:
+        """Whether the champion predicts the same label."""
+        source = self.champion and Source.model_validate(self.champion.config["source"])
+        return bool(source and source.meaning() == self.config.source.meaning())
+
+    @property
+    def seen(self) -> Cut | None:
+        """The champion's cut. It has seen the rows before its end."""
+        return Cut(**self.champion.cut) if self.champion and self.comparable else None
+
+    @property
+    def is_past(self) -> bool:
+        """Whether the window ends before sound days that the champion has learned."""
+        learned = self.champion.days if self.champion else {}
+        return any(day > self.window[-1] and day not in self._tainted for day in learned)
+
+    def why_due(self, full: bool = False) -> str | None:
+        champion = self.champion
+        if champion is None:
+            return NO_CHAMPION
+        if self.is_past:
+            return None
+        if self._tainted:
+            return f"the champion learned {self._tainted[-1]}, which has since been replaced or set aside"
+        if self._new_days:
+            return f"the champion has not learned {self._new_days[-1]}"
+        if champion.lineage.settings != settings_fingerprint(self.config):
+            return "the config changed"
+        if champion.day in self._grown_days():
+            return f"{champion.day} has gained rows"
+        return ASKED_FOR if full and (self._grown_days() or champion.lineage.mode != "full") else None
+
+    def why_idle(self) -> str:
+        if self.is_past:
+            return f"the champion has learned days after {self.window[-1]}"
+        return (
+            "late rows wait for the next full retrain"
+            if self._grown_days()
+            else "the champion has learned every day"
+        )
+
+    def _grown_days(self) -> list[str]:
+        learned = self.champion.days if self.champion else {}
+        return [day for day in self.window if list(self._events.days[day].parts) != learned.get(day)]
+
+    def training(self, boundaries: str, forced: str | None = None) -> Training:
+        """`boundaries` is those of the encoding to train under; `forced` is a reason for a full retrain."""
+        if why := forced or self._obstacle(boundaries) or self._policy():
+            return Training("full", why, self.window)
+        return Training("warm", f"from {self.champion and self.champion.id}", self._new_days)
+
+    def _sound(self, day: str, parts: list[str]) -> bool:
+        return self._events.still_holds(day, parts) and self._verdicts.usable(day)
+
+    def _obstacle(self, boundaries: str) -> str | None:
+        """What a warm start could not carry over."""
+        champion = self.champion
+        if champion is None or self._tainted:
+            return self.why_due()
+        stored = {key: champion.config[key] for key in ("features", "crosses")}
+        if Spec.model_validate(stored).fingerprint != self.config.spec.fingerprint:
+            return "the features or crosses changed"
+        if type(self.config.model).model_validate(champion.config["model"]) != self.config.model:
+            return "the model changed"
+        if champion.lineage.boundaries != boundaries:
+            return "the bucket boundaries were fitted anew"
+        if self.window[-1] <= champion.day:
+            return "there is no newer day to start warm on"
+        return None
+
+    def _policy(self) -> str | None:
+        retrain = self.config.retrain
+        if retrain.mode == "full":
+            return "retrain.mode is full"
+        if (
+            retrain.mode == "auto"
+            and sum(self._events.days[day].rows for day in self.window) <= retrain.cheap_rows
+        ):
+            return "it is cheap at this size"
+        last = self.champion.lineage.full_day if self.champion else self.window[-1]
+        if date.fromisoformat(self.window[-1]) - date.fromisoformat(last) >= as_timedelta(retrain.full_every):
+            return f"the last one was for {last}"
+        return None

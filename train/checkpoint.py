@@ -1,0 +1,43 @@
+"""A training run's state at the end of a block, from which a killed run goes on."""
+
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import BaseModel
+from safetensors import safe_open
+
+from clickcross.train.tensor_files import save_tensors
+
+CHECKPOINT_FILE = "checkpoint.safetensors"
+BEST = "best/"
+
+State = dict[str, torch.Tensor]
+
+
+class Position(BaseModel):
+    # The rows being learned, and how many blocks of this pass over them are done.
+    part: Literal["train", "validation", "holdout"] = "train"
+    blocks: int = 0
+    # The validation metrics after each finished epoch.
+    curve: list[dict[str, float | None]] = []
+    best_epoch: int = 0
+    evaluated_weights: str = ""
+    rows_learned: int = 0
+    seconds: float = 0.0
+
+
+def save(folder: Path, position: Position, state: State, best_state: State) -> None:
+    tensors = state | {BEST + name: tensor for name, tensor in best_state.items()}
+    save_tensors(folder / CHECKPOINT_FILE, tensors, {"position": position.model_dump_json()})
+
+
+def load(folder: Path) -> tuple[Position, State, State] | None:
+    """The position, the state there, and the state of the best epoch so far."""
+    if not (folder / CHECKPOINT_FILE).exists():
+        return None
+    with safe_open(folder / CHECKPOINT_FILE, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        position = Position.model_validate_json(file.metadata()["position"])
+    best = {name.removeprefix(BEST): tensor for name, tensor in tensors.items() if name.startswith(BEST)}
+    return position, tensors, best
