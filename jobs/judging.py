@@ -23,9 +23,9 @@ def logits_on(rows: RawRows, model: Predictor) -> tuple[torch.Tensor, torch.Tens
 
 
 def judge_challenger(
-    events: Events, planner: Planner, cut: Cut, work: Path, registry: Registry
-) -> tuple[Verdict, int]:
-    """The verdict on the model in `work`, and the number of clicks in the holdout."""
+    events: Events, planner: Planner, cut: Cut, base_rate: float, work: Path, registry: Registry
+) -> Verdict:
+    """The verdict on the model in `work`."""
     config, days, champion = planner.config, planner.window, planner.champion
 
     def on_holdout(model: Predictor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -34,9 +34,7 @@ def judge_challenger(
     encoding, model = Encoding.load(work), config.model.model_dump()
     labels, evaluated = on_holdout(Predictor(encoding, model, work / EVALUATED_FILE))
     _, finished = on_holdout(Predictor(encoding, model, work / WEIGHTS_FILE))
-    rows, clicks = (sum(getattr(events.days[day], part) for day in days) for part in ("rows", "clicks"))
-    holdout_clicks = int(labels.sum())
-    holdout = gate.Holdout(labels, evaluated, finished, (clicks - holdout_clicks) / (rows - len(labels)))
+    holdout = gate.Holdout(labels, evaluated, finished, base_rate)
 
     # Rows that the champion has learned would flatter it. Then its own verdict's metrics stand in, if
     # they are of the same rows; failing that, the challenger is judged as a first model.
@@ -45,7 +43,7 @@ def judge_challenger(
         _, rival = on_holdout(Scorer(registry.folder()))
     elif champion and planner.seen and _judged_on_the_same_rows(champion, events, days, cut):
         rival = champion.gate.metrics
-    return gate.judge(holdout, rival, config.gate), holdout_clicks
+    return gate.judge(holdout, rival, config.gate)
 
 
 def _judged_on_the_same_rows(champion: Manifest, events: Events, days: list[str], cut: Cut) -> bool:

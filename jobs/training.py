@@ -40,6 +40,13 @@ def train_challenger(
     if not parts["train"].rows and not parent:
         raise InputError("The holdout leaves no rows to train on. Lower holdout.max_share.")
 
+    holdout_clicks = sum(int(labels.sum()) for _, labels in events.rows_from(planner.window, cut.holdout, []))
+    rows, clicks = (
+        sum(getattr(events.days[day], part) for day in planner.window) for part in ("rows", "clicks")
+    )
+    # Half a click either way keeps it off 0 and 1.
+    base_rate = (clicks - holdout_clicks + 0.5) / (rows - parts["holdout"].rows + 1)
+
     encoding, work = Encoding.load(warehouse.encoding_folder(fitted.id)), registry.work_path / model_id
     encoding.save(work)
     job = TrainJob(
@@ -49,12 +56,13 @@ def train_challenger(
         columns=list(map(stored_name, encoding.spec.fields)),
         crosses=list(encoding.spec.crosses),
         **parts,
-        epoch_rows=sum(events.days[day].rows for day in planner.window),
+        epoch_rows=rows,
+        base_rate=base_rate,
         warm_start=WarmStart.between(registry.folder(parent.id), encoding) if parent else None,
         out=work,
     )
     outcome = launch.run(job)[0]
-    verdict, holdout_clicks = judge_challenger(events, planner, cut, work, registry)
+    verdict = judge_challenger(events, planner, cut, base_rate, work, registry)
     Manifest(
         id=model_id,
         created=datetime.now(UTC),

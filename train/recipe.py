@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass
-from math import isfinite
+from math import isfinite, log
 from pathlib import Path
 
 import torch
@@ -46,6 +46,8 @@ class TrainJob:
     holdout: Selection
     # The rows of one epoch: those of the whole window, also where a warm start reads only some.
     epoch_rows: int
+    # The click rate outside the holdout, which is where predictions start.
+    base_rate: float
     warm_start: WarmStart | None
     # The folder for the checkpoint and the weights.
     out: Path
@@ -76,6 +78,7 @@ class Recipe:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
             network = Network(job.sizes, job.crosses, job.model.model_dump()).to(device)
+        torch.nn.init.constant_(network.bias, log(job.base_rate / (1 - job.base_rate)))
         wide = RowRule(settings.linear_rate, settings.linear_l2)
         deep = RowRule(settings.embedding_rate, settings.embedding_l2)
         bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_native_bf16(device))
