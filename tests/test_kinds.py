@@ -34,6 +34,12 @@ def test_top_k_keeps_the_most_frequent_and_missing_has_its_own_id():
     assert encoding.sizes == {"f": 5}
 
 
+def test_rare_values_are_kept_by_default_unless_the_tail_is_long():
+    common = ["a"] * 50 + ["b"] * 4
+    assert fit_one({"type": "id"}, [*common, "once"]).vocabularies["f"].tolist() == ["a", "b", "once"]
+    assert fit_one({"type": "id"}, [*common, *map(str, range(30))]).vocabularies["f"].tolist() == ["a"]
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_grouping_equals_a_naive_oracle(seed):
     rng = random.Random(seed)

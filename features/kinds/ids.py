@@ -5,16 +5,19 @@ from typing import Literal
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from clickcross.features.hashing import HashIndex, hash_text, hash_texts
 from clickcross.features.kinds.base import COARSE_BINS, MISSING, TAIL, Encoder, Feature
 from clickcross.features.values import canonical_ids
 
+LONG_TAIL_SHARE = 0.25
+LONG_TAIL_MIN_COUNT = 5
+
 
 class Id(Feature):
     type: Literal["id"] = "id"
-    min_count: int = Field(5, ge=1)
+    min_count: PositiveInt | Literal["auto"] = "auto"
     top_k: int = Field(1_000_000, ge=1, le=50_000_000)
     rank_by: Literal["impressions", "clicks"] = "impressions"
     # Being kept for a click or two would tell the model those rows' own labels.
@@ -35,7 +38,9 @@ class Id(Feature):
         return np.where(values.is_null().to_numpy(zero_copy_only=False), -1, bins)
 
     def fit(self, counts: pa.Table) -> pa.Array:
-        kept = pl.DataFrame(counts).drop_nulls("value").filter(pl.col("impressions") >= self.min_count)
+        present = pl.DataFrame(counts).drop_nulls("value")
+        min_count = _fitting_min_count(present["impressions"]) if self.min_count == "auto" else self.min_count
+        kept = present.filter(pl.col("impressions") >= min_count)
         if self.uses_clicks:
             kept = kept.filter(pl.col("clicks") >= self.min_clicks)
         ranked = kept.sort([self.rank_by, "value"], descending=[True, False]).head(self.top_k)
@@ -55,3 +60,12 @@ class Id(Feature):
             return ids
 
         return Encoder(ids_of, np.append(kept, [hash_text(TAIL), hash_text(MISSING)]))
+
+
+def _fitting_min_count(impressions: pl.Series) -> int:
+    """The share of rows whose value was seen once estimates the share of new values tomorrow (Good-Turing).
+
+    Where that is large, rare values are pooled, so that the tail is learned. Elsewhere values come back, and
+    each is kept from its first impression: a warm start never returns to the rows that it spent on the tail.
+    """
+    return LONG_TAIL_MIN_COUNT if (impressions == 1).sum() > LONG_TAIL_SHARE * impressions.sum() else 1
