@@ -19,7 +19,7 @@ airflow: .venv/.dev java
 
 test: lint .venv/.horovod java
 	$(BIN)/clickcross install jars
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

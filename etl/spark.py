@@ -17,7 +17,7 @@ from uuid import uuid4
 
 from clickcross.etl.jars import delta_jars, find_java
 from clickcross.features import progress
-from clickcross.features.errors import ClickcrossError
+from clickcross.features.errors import ClickcrossError, InputError
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -62,6 +62,8 @@ def session() -> "SparkSession":
     from pyspark.java_gateway import launch_gateway
     from pyspark.sql import SparkSession
 
+    if SparkContext._active_spark_context is not None:
+        raise InputError("This process runs a Spark session already, and clickcross needs to start its own.")
     find_java()
     jars = delta_jars()
     progress.report("Starting Spark", 0, 1)

@@ -9,6 +9,13 @@ from clickcross import jobs
 from clickcross.jobs.cli import app
 
 
+def pytest_configure():
+    # On logs this small, the JVM's optimizing compiler and spare threads only compete for the cores.
+    os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)

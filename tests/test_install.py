@@ -40,7 +40,6 @@ def environment(repository, tmp_path_factory):
     options = [
         "--python",
         folder / "venv",
-        "--compile-bytecode",
         "--constraint",
         CHECKOUT / "constraints.txt",
     ]
