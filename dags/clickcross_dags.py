@@ -88,7 +88,7 @@ def stage(arguments: list[str]) -> dict[str, Any]:
 
 
 @task(outlets=[CHAMPION])
-def publish(result: dict[str, Any]) -> None:
+def publish(result: Any) -> None:
     context = get_current_context()
     # The champion's id begins with its newest day. For an earlier day, a run builds tables only.
     if not result["promoted"] or result["model_id"][:10] != result["features"]["days"][-1]:

@@ -14,6 +14,8 @@ from clickcross.features.errors import InputError
 from clickcross.features.settings import Settings
 
 MIN_ROWS = 20
+# Fewer new rows than this cannot tell two models apart.
+MIN_UNSEEN_ROWS = 400
 
 
 class Holdout(Settings):
@@ -35,7 +37,7 @@ class Cut(NamedTuple):
 def find_cut(events: Events, days: Sequence[str], holdout: Holdout, seen: Cut | None = None) -> Cut:
     """`seen` is the champion's cut. The holdout is at most half of the rows after its end.
 
-    Where there are none, the champion's holdout is used again, so that the two can be compared.
+    Where those are too few to judge by, the champion's holdout is used again, so that the two can be compared.
     """
     window = {day: events.days[day] for day in days}
     rows, clicks = sum(day.rows for day in window.values()), sum(day.clicks for day in window.values())
@@ -46,20 +48,19 @@ def find_cut(events: Events, days: Sequence[str], holdout: Holdout, seen: Cut | 
             f"Every label in the training window is {int(clicks > 0)}; a model needs both classes."
         )
     most = min(holdout.max_rows, ceil(holdout.max_share * rows))
-    orders, labels = _newest(events, window, 2 * most)
-    if seen and (unseen := int((orders >= seen.end).sum())):
+    orders, labels = _newest(events, window, max(2 * most, min(rows, MIN_UNSEEN_ROWS)))
+    end = int(orders[0]) + 1
+    if seen and (unseen := int((orders >= seen.end).sum())) >= MIN_UNSEEN_ROWS:
         most = min(most, ceil(unseen / 2))
+    elif seen and end >= seen.end:
+        set_aside = sum(len(labels) for _, labels in events.rows_from(days, seen.validation, []))
+        if set_aside <= rows / 2:
+            return seen._replace(end=end)
     # The click rate comes from rows that no holdout could include, so its labels cannot move the cut.
     contested = orders >= orders[most - 1]
     rate = (clicks - int(labels[contested].sum())) / max(rows - int(contested.sum()), 1)
     size = min(most, ceil(holdout.clicks / rate)) if rate else most
-    if seen and seen.end == orders[0] + 1 and seen.holdout in orders[: len(orders) * 2 // 3]:
-        size = int(np.flatnonzero(orders == seen.holdout)[0]) + 1
-    return Cut(
-        validation=int(orders[size + ceil(size / 2) - 1]),
-        holdout=int(orders[size - 1]),
-        end=int(orders[0]) + 1,
-    )
+    return Cut(validation=int(orders[size + ceil(size / 2) - 1]), holdout=int(orders[size - 1]), end=end)
 
 
 def _newest(events: Events, window: dict[str, Day], count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +45,10 @@ class Receipt(BaseModel):
         return sum(tally.rows for tally in self.days.values())
 
     @property
+    def content(self) -> str:
+        return fingerprint(sorted((day, tally.digest) for day, tally in self.days.items()))
+
+    @property
     def rejected(self) -> int:
         return sum(file.rows for file in self.rejects)
 
@@ -65,12 +70,20 @@ class Day:
     hours: tuple[int, ...]
     # A file's rejects are shared among its days, in proportion to their rows.
     rejected: float
-    # One fingerprint for each file's rows in this day.
-    parts: tuple[str, ...]
+    # For each file with rows in this day: a digest of those rows, its name, and their number.
+    files: tuple[tuple[str, str, int], ...]
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The day's content, whatever its files are called."""
+        return tuple(digest for digest, _, _ in self.files)
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint(self.parts)
+        return fingerprint(self.files)
+
+    def rows_beyond(self, parts: Collection[str]) -> int:
+        return sum(rows for digest, _, rows in self.files if digest not in parts)
 
 
 NO_ROWS = Day(0, 0, (0,) * 24, 0, ())
@@ -78,8 +91,7 @@ NO_ROWS = Day(0, 0, (0,) * 24, 0, ())
 
 class Deliveries(BaseModel):
     files: dict[str, Delivery] = {}
-    # The size and time of each file whose rows were removed.
-    retracted: dict[str, tuple[int, int]] = {}
+    retracted: dict[str, Delivery] = {}
     # Each source column as first spelled, with its Arrow type.
     columns: dict[str, str] = {}
     # The record is written before the job runs. The tasks leave this many receipts beside it.
@@ -103,9 +115,7 @@ class Deliveries(BaseModel):
         by_content = defaultdict(list)
         for name, delivery in self.files.items():
             if delivery.rows:
-                by_content[frozenset((day, tally.digest) for day, tally in delivery.days.items())].append(
-                    name
-                )
+                by_content[delivery.content].append(name)
         return [names for names in by_content.values() if len(names) > 1]
 
     def require_no_twins(self) -> None:
@@ -127,8 +137,8 @@ class Deliveries(BaseModel):
             for day, tally in delivery.days.items():
                 totals[day].add(tally)
                 rejected[day] += reject_rate * tally.rows
-                parts[day].append(fingerprint(name, tally.digest))
+                parts[day].append((f"{tally.digest:016x}", name, tally.rows))
         return {
-            day: Day(total.rows, total.clicks, tuple(total.hours), rejected[day], tuple(parts[day]))
+            day: Day(total.rows, total.clicks, tuple(total.hours), rejected[day], tuple(sorted(parts[day])))
             for day, total in sorted(totals.items())
         }

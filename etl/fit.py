@@ -16,6 +16,7 @@ from clickcross.etl.cut import Cut, Holdout, find_cut
 from clickcross.etl.deliveries import Day
 from clickcross.etl.events import Events
 from clickcross.etl.table import DataFile, Record
+from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.counting import merge_counts, without_clicks
 from clickcross.features.encoding import VOCABULARY_FILE, VOCABULARY_SCHEMA, Encoding
@@ -73,7 +74,7 @@ def fit(
         return Fitted(record["current"], record["boundaries"])
 
     basis = record.get("basis")
-    if refit or not basis or _outgrown(basis, events, window):
+    if refit or not basis or _outgrown(basis, Verdicts(warehouse, events), window):
         rows = sum(day.rows for day in window.values())
         basis, kept = {"rows": rows, "days": {name: day.parts for name, day in window.items()}}, {}
     else:
@@ -101,10 +102,10 @@ def fit(
     return fitted
 
 
-def _outgrown(basis: Record, events: Events, window: dict[str, Day]) -> bool:
-    """Whether the boundaries came from far fewer rows than there are now, or from rows since replaced."""
+def _outgrown(basis: Record, verdicts: Verdicts, window: dict[str, Day]) -> bool:
+    """Whether the boundaries came from far fewer rows than there are now, or from rows since replaced or set aside."""
     grown = sum(day.rows for day in window.values()) >= REFIT_GROWTH * basis["rows"]
-    return grown or not all(events.still_holds(day, parts) for day, parts in basis["days"].items())
+    return grown or not all(verdicts.stands(day, parts) for day, parts in basis["days"].items())
 
 
 def _lasting_vocabularies(previous: Encoding, spec: Spec) -> dict[str, pa.Array]:

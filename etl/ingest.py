@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from clickcross.etl import spark
-from clickcross.etl.deliveries import Deliveries
+from clickcross.etl.deliveries import Deliveries, Delivery
 from clickcross.etl.ingest_plan import DueFile, Logs, Span, delivery_of, merged_columns, open_due, plan_files
 from clickcross.etl.ingest_task import REJECT_SCHEMA, IngestJob, Piece
 from clickcross.etl.table import APP_ID
@@ -41,13 +42,24 @@ def ingest(warehouse: Warehouse, logs: Logs, span: Span, force: bool = False) ->
     """Brings in the files that are new or changed. A changed file replaces the rows it gave before."""
     held, source = _settled(warehouse), logs.source
     planned = plan_files(held, logs, warehouse.path, span, force)
-    due = open_due(held, planned, logs)
-    for batch in _commit_batches(due):
-        held = _write(warehouse, source, held, batch, drop=[])
+    try:
+        due = open_due(held, planned, logs)
+        for batch in _commit_batches(due):
+            held = _write(warehouse, source, held, batch)
+    except InputError as error:
+        if held.files and any(str(file.path) in str(error) for file, need in planned if need.due):
+            raise InputError(
+                f"{error} To go on without a file: `clickcross ingest --retract FILE`."
+            ) from None
+        raise
     if renamed := _renamed(held, {file.name for file, _ in planned}):
-        held = _write(warehouse, source, held, [], drop=renamed)
+        held = _write(warehouse, source, held, drop=renamed)
+    # Log rotation must not bring back the rows of a retracted file.
+    unwanted = {delivery.content for delivery in held.retracted.values() if delivery.rows}
+    if returned := [delivery for delivery in held.files.values() if delivery.content in unwanted]:
+        held = _write(warehouse, source, held, retract=returned)
     held.require_no_twins()
-    read = [held.files[one.file.name] for one in due]
+    read = [held.files[one.file.name] for one in due if one.file.name in held.files]
     for delivery in read:
         if not delivery.rows:
             log.warning("%s holds no rows.", delivery.name)
@@ -65,17 +77,23 @@ def ingest(warehouse: Warehouse, logs: Logs, span: Span, force: bool = False) ->
 
 
 def retract(warehouse: Warehouse, logs: Logs, patterns: Sequence[str]) -> list[str]:
-    """Removes the rows of the files named, by name or glob as `events` knows them.
-
-    A file that is still there stays out until it changes.
-    """
-    held, names = _settled(warehouse), set()
+    """Removes the rows of the files named, by path or glob, and keeps those files out until they change."""
+    held = _settled(warehouse)
+    found = {file.name: file for file in logs.path.files(skip=warehouse.path)}
+    known = held.files | {
+        name: delivery_of(file, logs.source).model_copy(
+            update={"days": held.files[name].days if name in held.files else {}}
+        )
+        for name, file in found.items()
+    }
+    names = set()
     for pattern in patterns:
-        matches = {name for name in held.files if name == pattern or fnmatchcase(name, pattern)}
+        matches = {name for name in known if name == pattern or fnmatchcase(name, pattern)}
+        matches |= {name for name, file in found.items() if file.path.resolve() == Path(pattern).resolve()}
         if not matches:
-            raise InputError(f"The warehouse holds no rows of {pattern}. {suggestion(pattern, held.files)}")
+            raise InputError(f"No log file is named {pattern}. {suggestion(pattern, known)}")
         names |= matches
-    _write(warehouse, logs.source, held, [], drop=sorted(names))
+    _write(warehouse, logs.source, held, retract=[known[name] for name in sorted(names)])
     return sorted(names)
 
 
@@ -98,9 +116,14 @@ def _renamed(held: Deliveries, present: set[str]) -> list[str]:
 
 
 def _write(
-    warehouse: Warehouse, source: Source, held: Deliveries, due: list[DueFile], drop: list[str]
+    warehouse: Warehouse,
+    source: Source,
+    held: Deliveries,
+    due: Sequence[DueFile] = (),
+    drop: Sequence[str] = (),
+    retract: Sequence[Delivery] = (),
 ) -> Deliveries:
-    """One Spark job and one commit: adds the due files' rows, in place of their old ones and `drop`'s."""
+    """One Spark job and one commit: adds the due files' rows, in place of their old ones and the dropped files'."""
     from pyspark.sql.pandas.types import from_arrow_schema
 
     session, events = spark.session(), warehouse.events
@@ -109,9 +132,9 @@ def _write(
     pieces = [piece for one in due for piece in one.pieces()]
     after = held.model_copy(deep=True)
     after.columns, after.receipts_due = merged_columns(held.columns, [one.log for one in due]), len(pieces)
-    for name in drop:
-        gone = after.files.pop(name)
-        after.retracted[name] = (gone.size, gone.modified_ns)
+    drop = [*drop, *(delivery.name for delivery in retract)]
+    after.files = {name: delivery for name, delivery in after.files.items() if name not in drop}
+    after.retracted |= {delivery.name: delivery for delivery in retract}
     after.files |= {one.file.name: delivery_of(one.file, source) for one in due}
     after.retracted = {name: was for name, was in after.retracted.items() if name not in after.files}
     sequence = events.next_sequence()
@@ -142,7 +165,7 @@ def _write(
     return _settled(warehouse)
 
 
-def _job_columns(after: Deliveries, due: list[DueFile]) -> pa.Schema:
+def _job_columns(after: Deliveries, due: Sequence[DueFile]) -> pa.Schema:
     types = {}
     for field in (field for one in due for field in one.log.schema):
         name, kind = find_column(field.name, after.columns) or field.name, text_type(field.type)

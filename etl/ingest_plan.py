@@ -72,7 +72,8 @@ def plan_files(
     _require_one_source(held, logs, {file.name for file in found})
     waiting, planned = logs.arrival.waiting(found), []
     for file in found:
-        if held.retracted.get(file.name) == (file.size, file.modified_ns):
+        out = held.retracted.get(file.name)
+        if out and (out.size, out.modified_ns) == (file.size, file.modified_ns):
             continue
         was, now = held.files.get(file.name), delivery_of(file, logs.source)
         if was is None:

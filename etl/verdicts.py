@@ -1,5 +1,6 @@
 """The `checks` table: each day's verdict, and what people decided about it."""
 
+from collections.abc import Iterable
 from datetime import date
 from typing import Literal
 
@@ -25,6 +26,12 @@ class Verdict(BaseModel):
     context: str = ""
     # Whether there was a champion when these rows were first judged.
     had_champion: bool = True
+    # Whether it passed only by resembling an accepted day.
+    waived: bool = False
+
+    @property
+    def vouches(self) -> bool:
+        return self.waived or self.state == "accepted"
 
     @property
     def why(self) -> str:
@@ -49,6 +56,10 @@ class Verdicts:
 
     def usable(self, day: str) -> bool:
         return self._events.day(day).rows > 0 and self.of(day).state in ("unchecked", "ok", "accepted")
+
+    def stands(self, day: str, parts: Iterable[str]) -> bool:
+        """Whether what was once made from these rows of the day can still be relied on."""
+        return self._events.still_holds(day, parts) and self.usable(day)
 
     def window(self, until: date | None, length: int) -> list[str]:
         """The usable days among the `length` that end with the newest usable one up to `until`."""

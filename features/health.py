@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from clickcross.features.settings import Settings
 
 BASELINE_DAYS = 14
+MIN_BASELINE_ROWS = 50
 # An hour with fewer rows than this on a usual day may be empty by chance.
 BUSY_HOUR_ROWS = 5
 # A difference must also be this many standard errors, so that small days are not failed by chance.
@@ -52,11 +53,11 @@ class Finding(BaseModel):
     incomplete: bool = False
 
 
-def baseline_of(history: Sequence[DayStats], settings: CheckSettings) -> list[DayStats]:
-    """The newest whole days, or none while there are too few."""
-    recent = history[-BASELINE_DAYS:]
-    most_hours = max((np.count_nonzero(day.hours) for day in recent), default=0)
-    whole = [day for day in recent if np.count_nonzero(day.hours) >= settings.min_hours_share * most_hours]
+def baseline_of(day: DayStats, history: Sequence[DayStats], settings: CheckSettings) -> list[DayStats]:
+    """The newest whole days, or none while there are too few. A few stray rows make no day."""
+    recent = [past for past in history[-BASELINE_DAYS:] if past.rows >= MIN_BASELINE_ROWS]
+    most_hours = max(np.count_nonzero(one.hours) for one in [day, *recent])
+    whole = [past for past in recent if np.count_nonzero(past.hours) >= settings.min_hours_share * most_hours]
     return whole if len(whole) >= settings.min_history else []
 
 

@@ -59,6 +59,8 @@ class LogFile:
 
     def require(self, column: str) -> str:
         """The file's own spelling of a column that must be there."""
+        if not self.columns:
+            raise InputError(f"{self.path} is empty.")
         try:
             return require_column(column, self.columns, str(self.path))
         except InputError as error:
@@ -87,6 +89,7 @@ class LogFile:
         def hand_over() -> None:
             while malformed:
                 row = malformed.popleft()
+                self._refuse_swallowed_rows(row.text, layout.separator)
                 if row.text.replace(layout.separator, "").strip():
                     on_malformed(
                         row.text, f"the row has {row.actual_columns} fields, not {row.expected_columns}"
@@ -107,33 +110,26 @@ class LogFile:
             )
             for batch in reader:
                 hand_over()
-                self._refuse_swallowed_rows(batch, layout.separator)
-                yield _without_empty_rows(batch)
+                for value in _values_of_several_lines(batch):
+                    self._refuse_swallowed_rows(value, layout.separator)
+                yield batch
             hand_over()
 
-    def _refuse_swallowed_rows(self, batch: pa.RecordBatch, separator: str) -> None:
+    def _refuse_swallowed_rows(self, text: str, separator: str) -> None:
         """A quote that is never closed turns the rows after it into one value."""
-        for column in batch.columns:
-            raw = column.buffers()[2].to_pybytes()
-            if b"\n" not in raw and b"\r" not in raw:
-                continue
-            for value in column.filter(pc.match_substring_regex(column, "[\r\n]")).tolist():
-                first, *rest = value.splitlines()
-                if rest and value.count(separator) >= max(batch.num_columns - 1, 1):
-                    raise InputError(
-                        f"{self.path} has a quote that is not closed on its line, before {first[:60]!r}: "
-                        "the rows after it would be read as one value."
-                    )
+        first, *rest = text.splitlines() or [""]
+        if any(line.count(separator) >= max(len(self.columns) - 1, 1) for line in rest):
+            raise InputError(
+                f"{self.path} has a quote that is not closed on its line, near {first[:60]!r}: "
+                "the rows after it would be read as one value."
+            )
 
 
-def _without_empty_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Spreadsheets save an empty row as a line of separators."""
-    if any(column.null_count == 0 for column in batch.columns):
-        return batch
-    filled = batch.column(0).is_valid()
-    for column in batch.columns[1:]:
-        filled = pc.or_(filled, column.is_valid())
-    return batch.filter(filled)
+def _values_of_several_lines(batch: pa.RecordBatch) -> Iterator[str]:
+    for column in batch.columns:
+        raw = column.buffers()[2].to_pybytes()
+        if b"\n" in raw or b"\r" in raw:
+            yield from column.filter(pc.match_substring_regex(column, "[\r\n]")).tolist()
 
 
 def _text_stream(path: Path, encoding: str) -> pa.NativeFile:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from clickcross.features.columns import DAY, FILE, LABEL, ORDER, ROW, TIME
 from clickcross.features.errors import InputError
@@ -41,7 +42,6 @@ class Stamper:
         self._read_labels = LabelReader(f"column {self._label!r} of {log.path}")
         self.time_format = source.time_format
         self.accepted = self.rejected = 0
-        self._bad_lines = 0
         self._first_problem = ""
 
     def events(
@@ -51,24 +51,23 @@ class Stamper:
 
         def reject(text: str, reason: str) -> None:
             self.rejected += 1
-            # A stray quote can fold thousands of lines into one bad row.
-            self._bad_lines += len(text.splitlines())
             self._first_problem = self._first_problem or f"{reason}, in: {text[:200]!r}"
             on_reject(text, reason)
 
         for raw in self._log.batches(reject, row_groups):
+            raw = _without_empty_rows(raw) if self._log.layout else raw
             if raw.num_rows:
                 batch = pa.record_batch([as_text(column) for column in raw.columns], raw.schema.names)
                 yield self._stamp(batch, first_row, reject)
                 first_row += raw.num_rows
-                if self._bad_lines > 10_000 and self._bad_lines > self.accepted:
+                if self.rejected > 10_000 and self.rejected > self.accepted:
                     self.require_few_rejects()
 
     def require_few_rejects(self) -> None:
-        lines = self.accepted + self._bad_lines
-        if self._bad_lines > self._source.max_reject_share * lines:
+        lines = self.accepted + self.rejected
+        if self.rejected > self._source.max_reject_share * lines:
             raise InputError(
-                f"{self._log.path}: {self._bad_lines:,} of the {lines:,} rows read are bad, which is over "
+                f"{self._log.path}: {self.rejected:,} of the {lines:,} rows read are bad, which is over "
                 f"source.max_reject_share ({self._source.max_reject_share}). First, {self._first_problem}"
             )
 
@@ -121,3 +120,13 @@ class Stamper:
             return '"' + cell.replace('"', '""') + '"' if set(cell) & {separator, '"', "\n", "\r"} else cell
 
         return lambda row: separator.join(quoted(cell or "") for cell in row.values())
+
+
+def _without_empty_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Spreadsheets save an empty row as a line of separators."""
+    if any(column.null_count == 0 for column in batch.columns):
+        return batch
+    filled = batch.column(0).is_valid()
+    for column in batch.columns[1:]:
+        filled = pc.or_(filled, column.is_valid())
+    return batch.filter(filled)

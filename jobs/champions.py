@@ -7,8 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from clickcross.etl.events import Events
+from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
 from clickcross.jobs.config import ConfigLike, load_config
+from clickcross.jobs.training_plan import tainted_days
 from clickcross.jobs.writing import leased
 from clickcross.train.bundle import Manifest
 from clickcross.train.registry import Registry
@@ -68,23 +71,18 @@ def promote(config: ConfigLike = "clickcross.yaml", *, model: str | None = None)
     """Makes a model the champion and releases any hold. By default: the newest since the champion that passed."""
     with leased(load_config(config)) as warehouse:
         registry = Registry(warehouse.models)
-        champion, rolled_back = registry.champion_manifest(), registry.reign().rolled_back
-        waiting = [
-            manifest.id
-            for manifest in registry.manifests()
-            if manifest.gate.passed
-            and manifest.id not in rolled_back
-            and not (champion and manifest.created <= champion.created)
-        ]
-        registry.promote(model or (waiting[-1] if waiting else registry.folder().name))
+        registry.promote(model or _next_in_line(warehouse, registry))
         return _champion(registry)
 
 
 def rollback(config: ConfigLike = "clickcross.yaml") -> Champion:
     """Brings back the champion before this one. No run promotes until `promote` releases the hold."""
-    with leased(load_config(config)) as warehouse:
+    warehouse = load_config(config).open_warehouse()
+    with warehouse.lease():
         registry = Registry(warehouse.models)
-        registry.rollback()
+        # If a killed rollback has just been finished, this command is its rerun.
+        if not (registry.settle() and registry.reign().held):
+            registry.rollback()
         return _champion(registry)
 
 
@@ -96,6 +94,20 @@ def record_runs(warehouse: Warehouse) -> None:
         rows = [*runs.rows(), *(_row(Manifest.load(registry.folder(model_id))) for model_id in new)]
         rows.sort(key=lambda row: row["created"])
         warehouse.runs.replace(pa.Table.from_pylist(rows, RUNS_SCHEMA), {"models": [*listed, *new]})
+
+
+def _next_in_line(warehouse: Warehouse, registry: Registry) -> str:
+    events, reign = Events(warehouse), registry.reign()
+    verdicts = Verdicts(warehouse, events)
+    for manifest in reversed(registry.manifests()):
+        sound = (
+            manifest.gate.passed
+            and manifest.id not in reign.rolled_back
+            and not tainted_days(manifest, verdicts)
+        )
+        if sound or manifest.id == registry.champion():
+            return manifest.id
+    return registry.folder().name
 
 
 def _champion(registry: Registry) -> Champion:

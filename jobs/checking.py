@@ -114,14 +114,15 @@ class Checker:
         history = [past for past in self._events.days if past < day and self._verdicts.usable(past)][
             -BASELINE_DAYS:
         ]
-        accepted = [past for past in history if self._verdicts.of(past).state == "accepted"][-1:]
+        # A person has said that such a day is fine. That vouches for the next only while the change lasts.
+        accepted = [past for past in history[-1:] if self._verdicts.of(past).vouches]
         is_open = self._is_open(day)
         context = fingerprint(
             self._config.checks.model_dump(), self._config.spec.fingerprint, accepted, is_open
         )
         if old.context == context:
             return
-        findings = self._against_history(day, history, accepted)
+        findings, waived = self._against_history(day, history, accepted)
         if not any(finding.fails for finding in findings):
             findings += self._against_champion(day)
         failures = [finding for finding in findings if finding.fails]
@@ -130,7 +131,12 @@ class Checker:
             state = "open" if is_open and any(finding.incomplete for finding in failures) else "quarantined"
         had_champion = old.had_champion if old.state == "quarantined" else self._champion is not None
         verdict = Verdict(
-            state=state, findings=findings, parts=old.parts, context=context, had_champion=had_champion
+            state=state,
+            findings=findings,
+            parts=old.parts,
+            context=context,
+            had_champion=had_champion,
+            waived=waived,
         )
         self._verdicts.set(day, verdict)
         if state == "open":
@@ -145,21 +151,24 @@ class Checker:
         spilled = bool(self._path_dates) and day > max(self._path_dates) and day in self._events.days
         return day >= self._config.today() or spilled
 
-    def _against_history(self, day: str, history: list[str], accepted: list[str]) -> list[Finding]:
+    def _against_history(
+        self, day: str, history: list[str], accepted: list[str]
+    ) -> tuple[list[Finding], bool]:
+        """The findings, and whether any failure was waived."""
         stats, settings = {}, self._config.checks
         for name, columns in self._counts.summaries([*history, day]).items():
             one = self._events.day(name)
             stats[name] = DayStats(
                 one.rows, one.clicks, one.hours, one.rejected / max(one.rows + one.rejected, 1), columns
             )
-        findings = check_day(stats[day], baseline_of([stats[past] for past in history], settings), settings)
-        for past in accepted:
-            # A person has said that such a day is fine, so a lasting change needs accepting only once.
-            also = {
-                (finding.check, finding.column) for finding in check_day(stats[day], [stats[past]], settings)
-            }
-            findings = [finding for finding in findings if (finding.check, finding.column) in also]
-        return findings
+        findings = check_day(
+            stats[day], baseline_of(stats[day], [stats[past] for past in history], settings), settings
+        )
+        if not accepted:
+            return findings, False
+        also = {(one.check, one.column) for one in check_day(stats[day], [stats[accepted[0]]], settings)}
+        kept = [one for one in findings if one.check == "hours" or (one.check, one.column) in also]
+        return kept, any(one.fails and one not in kept for one in findings)
 
     def _against_champion(self, day: str) -> list[Finding]:
         champion = self._champion

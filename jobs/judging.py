@@ -7,7 +7,7 @@ import torch
 from clickcross.etl.cut import Cut
 from clickcross.etl.events import Events, RawRows
 from clickcross.features.encoding import Encoding
-from clickcross.jobs.training_plan import Planner
+from clickcross.jobs.training_plan import LATE_SHARE, Planner
 from clickcross.train import gate
 from clickcross.train.bundle import WEIGHTS_FILE, Manifest, Verdict
 from clickcross.train.metrics import Metrics
@@ -41,13 +41,16 @@ def judge_challenger(
     rival: torch.Tensor | Metrics | None = None
     if planner.seen and cut.holdout >= planner.seen.end:
         _, rival = on_holdout(Scorer(registry.folder()))
-    elif champion and planner.seen and _judged_on_the_same_rows(champion, events, days, cut):
+    elif champion and planner.seen and _judged_on_the_same_rows(champion, events, cut, len(labels)):
         rival = champion.gate.metrics
     return gate.judge(holdout, rival, config.gate)
 
 
-def _judged_on_the_same_rows(champion: Manifest, events: Events, days: list[str], cut: Cut) -> bool:
-    groups = events.row_groups(days)
-    spanned = [day for day in days if any(group.highest_order >= cut.holdout for group in groups[day])]
-    same_days = all(champion.days.get(day) == list(events.days[day].parts) for day in spanned)
-    return same_days and (champion.cut["holdout"], champion.cut["end"]) == (cut.holdout, cut.end)
+def _judged_on_the_same_rows(champion: Manifest, events: Events, cut: Cut, rows: int) -> bool:
+    """A few late rows aside."""
+    if champion.cut["holdout"] != cut.holdout or rows > (1 + LATE_SHARE) * champion.rows["holdout"]:
+        return False
+    replaced = [day for day, parts in champion.days.items() if not events.still_holds(day, parts)]
+    return rows >= champion.rows["holdout"] and not events.groups_from(
+        events.days.keys() & replaced, cut.holdout
+    )

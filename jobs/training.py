@@ -3,7 +3,7 @@
 import logging
 import shutil
 from datetime import UTC, datetime
-from itertools import chain
+from itertools import chain, pairwise
 
 from clickcross.etl.cut import Cut, find_cut
 from clickcross.etl.events import Events
@@ -20,7 +20,7 @@ from clickcross.train.checkpoint import CHECKPOINT_FILE
 from clickcross.train.launch import Launch
 from clickcross.train.recipe import EVALUATED_FILE, TrainJob
 from clickcross.train.registry import Registry
-from clickcross.train.selection import Selection
+from clickcross.train.selection import NEWEST, Selection
 from clickcross.train.warm_start import WarmStart
 
 log = logging.getLogger(__name__)
@@ -33,10 +33,10 @@ def train_challenger(
     config, champion, registry = planner.config, planner.champion, Registry(warehouse.models)
     launch = Launch.choose(config.train.workers, config.train.backend, config.train.device)
     parent = champion if training.mode == "warm" else None
-    cut = _cut(events, planner, parent is not None)
+    cut = find_cut(events, planner.window, config.holdout, planner.seen)
     if not config.source.time:
         log.info("The logs have no time column, so the holdout is a seeded random sample of the newest rows.")
-    parts = _parts(warehouse, events, training.days, cut)
+    parts = _parts(warehouse, events, training.days, cut, parent)
     if not parts["train"].rows and not parent:
         raise InputError("The holdout leaves no rows to train on. Lower holdout.max_share.")
 
@@ -97,22 +97,16 @@ def train_challenger(
     work.rename(registry.path / model_id)
 
 
-def _cut(events: Events, planner: Planner, warm: bool) -> Cut:
-    cut = find_cut(events, planner.window, planner.config.holdout, planner.seen)
-    # A warm start makes one pass, so it has no use for a validation slice.
-    return cut._replace(validation=cut.holdout) if warm else cut
-
-
-def _parts(warehouse: Warehouse, events: Events, days: list[str], cut: Cut) -> dict[str, Selection]:
+def _parts(
+    warehouse: Warehouse, events: Events, days: list[str], cut: Cut, parent: Manifest | None
+) -> dict[str, Selection]:
     groups = list(chain(*map(row_groups, warehouse.features.snapshot().paths(days).values())))
-    parts = {
-        "train": Selection.of(groups, stop=cut.validation),
-        "validation": Selection.of(groups, cut.validation, cut.holdout),
-        "holdout": Selection.of(groups, cut.holdout),
-    }
-    found, expected = sum(part.rows for part in parts.values()), sum(events.days[day].rows for day in days)
+    # A warm start makes one pass from where its parent ended, so it has no use for a validation slice.
+    edges = [0, parent.cut["end"], cut.holdout] if parent else [0, 0, cut.validation]
+    seen, *parts = (Selection.of(groups, *ends) for ends in pairwise([*edges, cut.holdout, NEWEST]))
+    found, expected = sum(part.rows for part in [seen, *parts]), sum(events.days[day].rows for day in days)
     if found != expected:
         raise ClickcrossError(
             f"`features` holds {found:,} of these days' {expected:,} rows. Rebuild it with `backfill --force`."
         )
-    return parts
+    return dict(zip(("train", "validation", "holdout"), parts, strict=True))

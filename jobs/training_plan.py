@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Literal
 
-from clickcross.etl.cut import Cut
+from clickcross.etl.cut import MIN_UNSEEN_ROWS, Cut
 from clickcross.etl.events import Events
 from clickcross.etl.verdicts import Verdicts
 from clickcross.features.fingerprint import fingerprint
@@ -13,6 +13,9 @@ from clickcross.features.source import Source
 from clickcross.features.spec import Spec
 from clickcross.jobs.config import Config
 from clickcross.train.bundle import Manifest
+
+# Rows that are fewer than this share of a day, or of a holdout, are late rows, and can wait.
+LATE_SHARE = 0.1
 
 NO_CHAMPION = "there is no champion yet"
 ASKED_FOR = "it was asked for"
@@ -36,16 +39,18 @@ def settings_fingerprint(config: Config) -> str:
     return fingerprint(config.spec.fingerprint, sections)
 
 
+def tainted_days(model: Manifest, verdicts: Verdicts) -> list[str]:
+    """The days whose rows it should not have learned, as things stand now."""
+    return [day for day, parts in model.days.items() if not verdicts.stands(day, parts)]
+
+
 class Planner:
     def __init__(
         self, config: Config, events: Events, verdicts: Verdicts, window: list[str], champion: Manifest | None
     ) -> None:
         self.config, self.window, self.champion = config, window, champion
-        self._events, self._verdicts = events, verdicts
-        # Of the champion's days, those whose rows it should not have learned.
-        self._tainted = [
-            day for day, parts in (champion.days if champion else {}).items() if not self._sound(day, parts)
-        ]
+        self._events = events
+        self._tainted = tainted_days(champion, verdicts) if champion else []
         self._new_days = [day for day in window if not champion or day not in champion.days]
 
     @property
@@ -77,7 +82,8 @@ class Planner:
             return f"the champion has not learned {self._new_days[-1]}"
         if champion.lineage.settings != settings_fingerprint(self.config):
             return "the config changed"
-        if champion.day in self._grown_days():
+        newest = self._events.days[champion.day]
+        if newest.rows_beyond(champion.days[champion.day]) >= LATE_SHARE * newest.rows:
             return f"{champion.day} has gained rows"
         return ASKED_FOR if full and (self._grown_days() or champion.lineage.mode != "full") else None
 
@@ -98,10 +104,9 @@ class Planner:
         """`boundaries` is those of the encoding to train under; `forced` is a reason for a full retrain."""
         if why := forced or self._obstacle(boundaries) or self._policy():
             return Training("full", why, self.window)
-        return Training("warm", f"from {self.champion and self.champion.id}", self._new_days)
-
-    def _sound(self, day: str, parts: list[str]) -> bool:
-        return self._events.still_holds(day, parts) and self._verdicts.usable(day)
+        # The champion's newest day may have gone on after the champion saw it.
+        goes_on = [day for day in self._grown_days() if self.champion and day >= self.champion.day]
+        return Training("warm", f"from {self.champion and self.champion.id}", goes_on)
 
     def _obstacle(self, boundaries: str) -> str | None:
         """What a warm start could not carry over."""
@@ -115,8 +120,12 @@ class Planner:
             return "the model changed"
         if champion.lineage.boundaries != boundaries:
             return "the bucket boundaries were fitted anew"
-        if self.window[-1] <= champion.day:
-            return "there is no newer day to start warm on"
+        if not self.comparable:
+            return "the label, time or time zone changed"
+        if self._new_days and self._new_days[0] < champion.day:
+            return f"{self._new_days[0]} came in after later days"
+        if sum(self._events.days[day].rows for day in self._new_days) < MIN_UNSEEN_ROWS:
+            return "there are too few rows of newer days to start warm on"
         return None
 
     def _policy(self) -> str | None:

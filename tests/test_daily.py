@@ -1,5 +1,6 @@
 """The daily run: checks, the gate, warm starts, promotion and gc."""
 
+import gzip
 import json
 import os
 import shutil
@@ -179,8 +180,10 @@ def test_late_rows_wait_but_a_replaced_or_skipped_day_forces_a_retrain(project, 
     assert (replaced.mode, replaced.features.counted) == ("full", [day(2)]) and day(2) in replaced.why
     assert replaced.promoted and "the champion's" in replaced.gate
 
+    boundaries = champion(project).lineage.boundaries
     jobs.skip_day(project.config, day=day(3))
     assert jobs.run(project.config).promoted and day(3) not in champion(project).days
+    assert champion(project).lineage.boundaries != boundaries
 
 
 def test_a_run_for_an_earlier_day_builds_tables_only(project, first):
@@ -231,6 +234,11 @@ def test_a_move_of_the_champion_that_was_killed_halfway_is_finished(project, fir
     jobs.run(project.config)
     assert link.readlink().name == second
 
+    jobs.rollback(project.config)
+    link.unlink()
+    link.symlink_to(second)
+    assert jobs.rollback(project.config).champion == link.readlink().name == first
+
 
 def test_status_check_fails_for_old_data_or_an_old_champion(project, cli):
     assert "data is over 2d old" in cli("status", "--check").stderr
@@ -276,3 +284,55 @@ def test_gc_keeps_what_the_champion_and_its_predecessor_need(project, first):
     assert jobs.rollback(project.config).champion == kept[0].model_id
     with pytest.raises(InputError, match="no earlier champion"):
         jobs.rollback(project.config)
+
+
+def test_a_trickle_of_late_rows_neither_trains_nor_shrinks_the_holdout(project, first):
+    project.configure(**SECTIONS | {"source": CONFIG["source"]})
+    project.deliver("late.csv", logs_of(3, 1).with_columns(time=pl.lit(f"{day(3)}T23:59:59.999")))
+    assert not jobs.run(project.config).trained
+    for change in ("model.wide=[price]", "model={name: lr, wide: [slot]}"):
+        worse = jobs.run(jobs.load_config(project.config, [change, "train.window=2d"]))
+        assert worse.rows["holdout"] == champion(project).rows["holdout"] + 1
+        assert worse.champion == first and "worse than the champion's" in worse.gate
+
+
+def test_log_rotation_undoes_neither_a_skip_nor_a_retraction(project):
+    project.configure(**SECTIONS | {"source": CONFIG["source"]})
+    jobs.skip_day(project.config, day=day(1))
+    jobs.ingest(project.config, retract=[str(project.folder / f"logs/{day(2)}.csv")])
+    before = jobs.run(project.config)
+    jobs.promote(project.config, model=before.model_id)
+    for path in list(project.folder.glob("logs/*.csv")):
+        path.with_suffix(".csv.gz").write_bytes(gzip.compress(path.read_bytes()))
+        path.unlink()
+    after = jobs.run(project.config)
+    assert (after.model_id, after.features.days) == (before.model_id, [day(0), day(3)])
+    assert len(project.table("events")) == 3 * ROWS
+
+
+def test_a_file_that_cannot_be_read_is_retracted_to_go_on(project):
+    with pytest.raises(InputError, match=r"not binary.*--retract"):
+        next_day(project, 4, logs_of(4, ROWS).with_columns(clicked=None))
+    jobs.ingest(project.config, retract=[f"logs/{day(4)}.csv"])
+    assert next_day(project, 5).promoted
+
+
+def test_accepting_a_partial_day_vouches_for_no_later_one(project):
+    for number in (4, 5):
+        with pytest.raises(NeedsAttention, match="12 of the usual 24 hours"):
+            next_day(project, number, logs_of(number, ROWS).filter(pl.col("time").dt.hour() < 12))
+        jobs.accept_day(project.config, day=day(number))
+
+
+def test_a_warm_start_goes_on_from_the_hour_where_the_champion_ended(project):
+    project.configure(**SECTIONS | WARM)
+    rows, late = logs_of(4, ROWS), pl.col("time").dt.hour() >= 20
+    next_day(project, 4, rows.filter(~late))
+    result = next_day(project, 5, pl.concat([rows.filter(late), logs_of(5, ROWS)]))
+    assert (result.mode, sum(result.rows.values())) == ("warm", ROWS + len(rows.filter(late)))
+
+
+def test_promote_passes_over_a_model_that_learned_a_day_since_skipped(project, first):
+    assert next_day(project, 4, promote=False).passed
+    jobs.skip_day(project.config, day=day(4))
+    assert jobs.promote(project.config).champion == first

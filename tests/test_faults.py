@@ -90,6 +90,12 @@ def test_training_resumes_from_its_block_to_the_same_weights(scenario, monkeypat
     )
 
 
+def test_a_checkpoint_of_other_row_groups_is_not_resumed(tmp_path):
+    checkpoint.save(tmp_path, checkpoint.Position(layout="before compaction", blocks=3), {}, {})
+    assert checkpoint.load(tmp_path, "before compaction")[0].blocks == 3
+    assert checkpoint.load(tmp_path, "after compaction") is None
+
+
 def test_a_killed_rank_ends_the_run_and_the_rerun_resumes(tmp_path):
     train = {"epochs": 12, "checkpoint_every": "0s", "workers": 2, "device": "cpu"}
     calm, hit = (Project(tmp_path / name, train=train).deliver_days(range(2)) for name in ("calm", "hit"))

@@ -18,7 +18,7 @@ def a_day(rows=24_000, rate=0.2, hours=24, rejected=0.0, missing=0.1, shift=0):
 
 
 def findings(day, history=None):
-    baseline = baseline_of([a_day()] * 5 if history is None else history, SETTINGS)
+    baseline = baseline_of(day, [a_day()] * 5 if history is None else history, SETTINGS)
     return [(finding.check, finding.fails) for finding in check_day(day, baseline, SETTINGS)]
 
 
@@ -54,6 +54,14 @@ def test_checks_wait_for_enough_whole_days():
     assert findings(a_day(rate=0.9), [partial, a_day(), a_day()]) == []
     assert findings(a_day(), [partial] * 6 + [a_day()] * 3) == []
     assert findings(a_day(rate=0.9), [partial] * 6 + [a_day()] * 3) == [("click rate", True)]
+
+
+def test_stray_rows_on_earlier_dates_make_no_baseline():
+    assert (
+        findings(a_day(), [a_day(rows=1, hours=1)] * 3)
+        == findings(a_day(), [a_day(rows=100, hours=2)] * 3)
+        == []
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))

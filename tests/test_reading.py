@@ -82,6 +82,8 @@ def test_bad_rows_are_rejected_with_their_text_and_reason(tmp_path):
         ("1,a,b\n0,c,d\n", "log.csv", "--no-header"),
         ("click,ad,AD\n1,a,b\n", "log.csv", "more than one column named 'AD'"),
         ('click,ad,note\n1,a,"open\n0,b,c\n1,d,shut"\n', "log.csv", "quote that is not closed"),
+        ('click,ad,note\n1,"open,a\n0,b,c\n1,d,e\n', "log.csv", "quote that is not closed"),
+        ("", "log.csv", "is empty"),
         ("click,ad\n1,é\n".encode("latin-1"), "log.csv", "source.encoding"),
         (CLEAN.encode("utf-16"), "log.csv", "source.encoding"),
         (gzip.compress(CLEAN.encode() * 50)[:-20], "log.csv.gz", "damaged or cut short"),

@@ -43,6 +43,12 @@ def test_every_form_of_rows_scores_alike(bundle, expected):
     assert len(set(expected)) > 40
 
 
+def test_a_row_with_every_value_missing_keeps_its_place(bundle, expected, tmp_path):
+    pl.concat([ROWS.clear(1), ROWS]).write_csv(tmp_path / "in.csv")
+    jobs.score(tmp_path / "in.csv", tmp_path / "out.csv", model=bundle)
+    np.testing.assert_allclose(pl.read_csv(tmp_path / "out.csv")["p_click"][1:], expected, rtol=1e-6)
+
+
 def test_parquet_keeps_its_types_and_gzip_is_written(trained, expected, tmp_path):
     ROWS.write_parquet(tmp_path / "in.parquet")
     for name in ("out.parquet", "out.tsv.gz"):

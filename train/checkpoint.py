@@ -16,6 +16,8 @@ State = dict[str, torch.Tensor]
 
 
 class Position(BaseModel):
+    # A fingerprint of the row groups. Blocks mean other rows once a table is rewritten.
+    layout: str
     # The rows being learned, and how many blocks of this pass over them are done.
     part: Literal["train", "validation", "holdout"] = "train"
     blocks: int = 0
@@ -32,7 +34,7 @@ def save(folder: Path, position: Position, state: State, best_state: State) -> N
     save_tensors(folder / CHECKPOINT_FILE, tensors, {"position": position.model_dump_json()})
 
 
-def load(folder: Path) -> tuple[Position, State, State] | None:
+def load(folder: Path, layout: str) -> tuple[Position, State, State] | None:
     """The position, the state there, and the state of the best epoch so far."""
     if not (folder / CHECKPOINT_FILE).exists():
         return None
@@ -40,4 +42,4 @@ def load(folder: Path) -> tuple[Position, State, State] | None:
         tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
         position = Position.model_validate_json(file.metadata()["position"])
     best = {name.removeprefix(BEST): tensor for name, tensor in tensors.items() if name.startswith(BEST)}
-    return position, tensors, best
+    return (position, tensors, best) if position.layout == layout else None

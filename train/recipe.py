@@ -9,6 +9,7 @@ import torch
 
 from clickcross.features import progress
 from clickcross.features.errors import ClickcrossError, NeedsAttention
+from clickcross.features.fingerprint import fingerprint
 from clickcross.features.settings import as_timedelta
 from clickcross.train import checkpoint
 from clickcross.train.bundle import OPTIMIZER_FILE, WEIGHTS_FILE, Outcome
@@ -67,6 +68,11 @@ class TrainJob:
             return self.settings.epochs
         return min(MAX_EPOCHS, max(1, ROW_BUDGET // self.train.rows))
 
+    @property
+    def layout(self) -> str:
+        parts = (self.train, self.validation, self.holdout)
+        return fingerprint([[group._replace(path="") for group in part.groups] for part in parts])
+
     def __call__(self, group: Group, device: torch.device) -> Outcome:
         return Recipe(self, group, device).run()
 
@@ -83,12 +89,12 @@ class Recipe:
         deep = RowRule(settings.embedding_rate, settings.embedding_l2)
         bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_native_bf16(device))
         self._trainer = Trainer(network, Rates(settings.dense_rate, wide, deep), group, bf16)
-        self._position, self._best_state = Position(), dict[str, torch.Tensor]()
+        self._position, self._best_state = Position(layout=job.layout), dict[str, torch.Tensor]()
         self._saved_at = time.monotonic()
 
     def run(self) -> Outcome:
         job, trainer = self._job, self._trainer
-        if saved := checkpoint.load(job.out):
+        if saved := checkpoint.load(job.out, job.layout):
             self._position, state, self._best_state = saved
             trainer.restore(state)
         elif job.warm_start:

@@ -74,16 +74,18 @@ class Registry:
             Reign(champions=earlier, held=True, rolled_back=[*reign.rolled_back, reign.champions[-1]])
         )
 
-    def settle(self) -> None:
-        """Points the link at the recorded champion, which finishes a move that was killed halfway."""
+    def settle(self) -> bool:
+        """Points the link at the recorded champion. True if that finished a move that was killed halfway."""
         link, champion = self.champion_path, self.champion()
         if champion is None or (link.is_symlink() and link.readlink().name == champion):
-            return
+            return False
+        was_link = link.is_symlink()
         # Copying a warehouse may turn the link into a folder.
-        if link.is_dir() and not link.is_symlink():
+        if link.is_dir() and not was_link:
             shutil.rmtree(link)
         with atomically(link) as draft:
             draft.symlink_to(champion)
+        return was_link
 
     def _crown(self, reign: Reign) -> None:
         if reign != self.reign():

@@ -68,4 +68,4 @@ def _fitting_min_count(impressions: pl.Series) -> int:
     Where that is large, rare values are pooled, so that the tail is learned. Elsewhere values come back, and
     each is kept from its first impression: a warm start never returns to the rows that it spent on the tail.
     """
-    return LONG_TAIL_MIN_COUNT if (impressions == 1).sum() > LONG_TAIL_SHARE * impressions.sum() else 1
+    return LONG_TAIL_MIN_COUNT if (impressions == 1).sum() > LONG_TAIL_SHARE * int(impressions.sum()) else 1
