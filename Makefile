@@ -9,15 +9,16 @@ LAYOUT := pyproject.toml setup.py constraints.txt $(shell find dags etl features
 
 .PHONY: demo airflow test lint format benchmark java
 
-demo: .venv/.core java
+demo: java .venv/.core
 	$(BIN)/clickcross install jars
 	$(BIN)/clickcross demo
+	@echo "To have clickcross on your PATH, first: source $(BIN)/activate"
 
-airflow: .venv/.dev java
+airflow: java .venv/.dev
 	$(BIN)/clickcross install jars
 	$(BIN)/python examples/local_airflow.py
 
-test: lint .venv/.horovod java
+test: java lint .venv/.horovod
 	$(BIN)/clickcross install jars
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
@@ -31,7 +32,7 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-benchmark: .venv/.core java
+benchmark: java .venv/.core
 	$(INSTALL) --requirement benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 

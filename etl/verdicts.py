@@ -29,6 +29,9 @@ class Verdict(BaseModel):
     # Whether it passed only by resembling an accepted day.
     waived: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.state}: {self.why}" if self.why else self.state
+
     @property
     def vouches(self) -> bool:
         return self.waived or self.state == "accepted"

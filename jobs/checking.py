@@ -21,7 +21,6 @@ from clickcross.features.health import (
     check_day,
 )
 from clickcross.features.progress import timed
-from clickcross.features.source import Source
 from clickcross.jobs.config import Config
 from clickcross.train.registry import Registry
 
@@ -53,12 +52,14 @@ class Checker:
 
     def check(self, until: date | None) -> Checked:
         """Counts and checks the window's days. Stops if the newest day that is over has failed."""
-        counted, seconds, window, judged = list[str](), dict[str, float](), None, set[str]()
+        counted, seconds, judged = list[str](), dict[str, float](), set[str]()
+        candidates = self._candidates(until)
         # A day that fails moves the window back, onto days that may not be checked yet.
-        while window != (window := self._window(until)):
-            due = [
-                day for day in self._candidates(until) if day >= min(window, default="") and day not in judged
-            ]
+        while True:
+            window = self._verdicts.window(until, self._config.train.window_days)
+            due = [day for day in candidates if day >= min(window, default="") and day not in judged]
+            if not due:
+                break
             with timed(seconds, "count"):
                 counted += self._counts.update(due)
             with timed(seconds, "check"):
@@ -67,16 +68,9 @@ class Checker:
                 self._verdicts.save()
             judged.update(due)
         verdicts = {day: self._verdicts.of(day) for day in sorted(judged)}
-        self._stop_if_failed(verdicts, window or [])
-        left_out = {
-            day: f"{one.state}: {one.why}".strip(": ")
-            for day, one in verdicts.items()
-            if day not in (window or [])
-        }
-        return Checked(window or [], sorted(counted), left_out, seconds)
-
-    def _window(self, until: date | None) -> list[str]:
-        return self._verdicts.window(until, self._config.train.window_days)
+        self._stop_if_failed(verdicts, window)
+        left_out = {day: str(verdict) for day, verdict in verdicts.items() if day not in window}
+        return Checked(window, sorted(counted), left_out, seconds)
 
     def _candidates(self, until: date | None) -> list[str]:
         """The days with rows, and those that should have had some: the one asked for, and any with empty files."""
@@ -90,15 +84,12 @@ class Checker:
         return sorted(day for day in days if until is None or day <= str(until))
 
     def _stop_if_failed(self, verdicts: dict[str, Verdict], window: list[str]) -> None:
-        day, verdict = next(
-            ((day, one) for day, one in reversed(verdicts.items()) if one.state != "open"), ("", None)
-        )
-        if verdict and verdict.state == "quarantined":
+        over = [(day, verdict) for day, verdict in verdicts.items() if verdict.state != "open"]
+        for day, verdict in over[-1:]:
+            incomplete = all(finding.incomplete for finding in verdict.findings if finding.fails)
             # An export usually ends in the middle of a day, which is no reason to go without a first model.
-            first_load = not verdict.had_champion and all(
-                one.incomplete for one in verdict.findings if one.fails
-            )
-            if not (first_load and window):
+            excused = incomplete and not verdict.had_champion and window
+            if verdict.state == "quarantined" and not excused:
                 accept = f"`clickcross days accept {day}` or " if self._events.day(day).rows else ""
                 raise NeedsAttention(
                     f"{day} is quarantined, so no new model goes out: {verdict.why}. "
@@ -111,9 +102,7 @@ class Checker:
         old = self._verdicts.of(day)
         if old.state in ("ok", "accepted", "skipped"):
             return
-        history = [past for past in self._events.days if past < day and self._verdicts.usable(past)][
-            -BASELINE_DAYS:
-        ]
+        history = [past for past in self._events.days if past < day and self._verdicts.usable(past)]
         # A person has said that such a day is fine. That vouches for the next only while the change lasts.
         accepted = [past for past in history[-1:] if self._verdicts.of(past).vouches]
         is_open = self._is_open(day)
@@ -122,7 +111,7 @@ class Checker:
         )
         if old.context == context:
             return
-        findings, waived = self._against_history(day, history, accepted)
+        findings, waived = self._against_history(day, history[-BASELINE_DAYS:], accepted)
         if not any(finding.fails for finding in findings):
             findings += self._against_champion(day)
         failures = [finding for finding in findings if finding.fails]
@@ -174,7 +163,7 @@ class Checker:
         champion = self._champion
         if champion is None or day < min(champion.days) or champion.gate.metrics["auc"] is None:
             return []
-        if Source.model_validate(champion.config["source"]).meaning() != self._config.source.meaning():
+        if champion.source.meaning() != self._config.source.meaning():
             return []
         from clickcross.jobs.judging import logits_on
         from clickcross.train.metrics import auc_error, metrics_of

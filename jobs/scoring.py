@@ -17,7 +17,6 @@ from clickcross.features.errors import InputError
 from clickcross.features.files import atomically
 from clickcross.features.labels import SPELLINGS
 from clickcross.features.logfile import COMPRESSIONS, LogFile, OnMalformed
-from clickcross.features.source import Source
 from clickcross.features.values import as_text, canonical_ids
 from clickcross.jobs.config import ConfigLike, load_config
 from clickcross.train.bundle import MANIFEST_FILE
@@ -93,7 +92,7 @@ def _refusal(file: Path) -> OnMalformed:
 
 def _open(file: Path, scorer: Scorer) -> LogFile:
     """Reads the file as the model's own logs were read."""
-    source = Source.model_validate(scorer.manifest.config["source"])
+    source = scorer.manifest.source
     log = LogFile.open(file, source, scorer.columns)
     if log.layout and log.columns and not log.layout.skip:
         log = _named_by_position(log, scorer.manifest.columns, source.label)

@@ -9,7 +9,6 @@ from clickcross.etl.events import Events
 from clickcross.etl.verdicts import Verdicts
 from clickcross.features.fingerprint import fingerprint
 from clickcross.features.settings import as_timedelta
-from clickcross.features.source import Source
 from clickcross.features.spec import Spec
 from clickcross.jobs.config import Config
 from clickcross.train.bundle import Manifest
@@ -56,8 +55,7 @@ class Planner:
     @property
     def comparable(self) -> bool:
         """Whether the champion predicts the same label."""
-        source = self.champion and Source.model_validate(self.champion.config["source"])
-        return bool(source and source.meaning() == self.config.source.meaning())
+        return bool(self.champion and self.champion.source.meaning() == self.config.source.meaning())
 
     @property
     def seen(self) -> Cut | None:

@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support import Project
+from support import CHECKOUT, Project
 from typer.testing import CliRunner
 
 from clickcross import jobs
@@ -37,7 +37,7 @@ def cli(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def real_logs():
-    folder = os.environ.get("CLICKCROSS_REAL_LOGS")
-    if not folder:
-        pytest.skip("CLICKCROSS_REAL_LOGS does not name the folder of real logs")
-    return Path(folder)
+    folder = Path(os.environ.get("CLICKCROSS_REAL_LOGS", CHECKOUT.parent / "shared/data"))
+    if not folder.is_dir():
+        pytest.skip("there is no folder of real logs; CLICKCROSS_REAL_LOGS names one")
+    return folder.resolve()

@@ -9,7 +9,7 @@ from deltalake import DeltaTable
 from support import CONFIG, Project, day, logs_of
 
 from clickcross import jobs
-from clickcross.etl import ingest, ingest_plan, spark
+from clickcross.etl import events_writer, ingest_plan, spark
 from clickcross.jobs import InputError
 
 AD = {"features": {"ad": {"type": "id"}}, "crosses": {}}
@@ -104,7 +104,7 @@ def test_a_bad_file_commits_nothing_and_can_be_mended(project):
 
 def test_a_kill_just_after_the_commit_is_finished_by_the_next_command(project, monkeypatch):
     project.deliver("a.csv", logs_of(0, 200).write_csv() + "junk\n")
-    settled = ingest._settled
+    settled = events_writer.settled
 
     def die_once_committed(warehouse):
         if warehouse.events.snapshot().sequence:
@@ -112,7 +112,7 @@ def test_a_kill_just_after_the_commit_is_finished_by_the_next_command(project, m
         return settled(warehouse)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ingest, "_settled", die_once_committed)
+        patch.setattr(events_writer, "settled", die_once_committed)
         jobs.ingest(project.config)
     assert jobs.ingest(project.config).files == 0
     assert (len(project.table("events")), project.table("rejects")["text"].to_list()) == (200, ["junk"])

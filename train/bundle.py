@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from clickcross.features.errors import InputError, require_format
+from clickcross.features.source import Source
 
 FORMAT = 1
 MANIFEST_FILE = "model.json"
@@ -73,6 +74,10 @@ class Manifest(BaseModel):
     lineage: Lineage
     outcome: Outcome
     gate: Verdict
+
+    @property
+    def source(self) -> Source:
+        return Source.model_validate(self.config["source"])
 
     @property
     def day(self) -> str:
