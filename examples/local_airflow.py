@@ -5,9 +5,11 @@ import secrets
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from http.client import HTTPConnection
 from pathlib import Path
 
 from clickcross import jobs
@@ -43,6 +45,8 @@ def running(env: dict[str, str]) -> Iterator[list[subprocess.Popen[bytes]]]:
     with ExitStack() as stack:
         processes = []
         for arguments in COMPONENTS:
+            if arguments[0] == "scheduler":
+                _await_server(processes[0], env)
             log = stack.enter_context(Path(env["AIRFLOW_HOME"], f"{arguments[0]}.log").open("ab"))
             process = subprocess.Popen(
                 [AIRFLOW, *arguments], env=env, stdout=log, stderr=log, start_new_session=True
@@ -50,6 +54,21 @@ def running(env: dict[str, str]) -> Iterator[list[subprocess.Popen[bytes]]]:
             stack.callback(_stop, process)
             processes.append(process)
         yield processes
+
+
+def _await_server(server: subprocess.Popen[bytes], env: dict[str, str]) -> None:
+    """A task that is started before the API server answers fails."""
+    deadline = time.monotonic() + 300
+    while server.poll() is None and time.monotonic() < deadline:
+        connection = HTTPConnection("127.0.0.1", int(env["AIRFLOW__API__PORT"]), timeout=5)
+        with closing(connection), suppress(OSError):
+            connection.request("GET", "/execution/health")
+            if connection.getresponse().status == 200:
+                return
+        time.sleep(1)
+    raise SystemExit(
+        f"Airflow did not start: see {env['AIRFLOW_HOME']}/api-server.log. PORT sets another port."
+    )
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -70,16 +89,12 @@ def main() -> None:
     config = write_project(folder, AdNetwork(), today - timedelta(DAYS))
     env = prepare(folder / "home", config, port) | {"CLICKCROSS_FIRST_DAY": str(today - timedelta(3))}
     with running(env) as processes, suppress(KeyboardInterrupt):
-        print(
-            f"Airflow is starting at http://127.0.0.1:{port} and will run the last three days. Ctrl-C stops it."
-        )
+        print(f"Airflow is up at http://127.0.0.1:{port} and will run the last three days. Ctrl-C stops it.")
         print(
             f"Log in as admin, with the password in {folder}/home/simple_auth_manager_passwords.json.generated."
         )
         processes[0].wait()
-        raise SystemExit(
-            f"Airflow's server stopped: see {folder}/home/api-server.log. PORT sets another port."
-        )
+        raise SystemExit(f"Airflow's server stopped: see {folder}/home/api-server.log.")
 
 
 if __name__ == "__main__":
