@@ -34,6 +34,8 @@ def prepare(home: Path, config: Path, port: int) -> dict[str, str]:
         "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
         "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false",
         "AIRFLOW__CORE__PARALLELISM": "2",
+        # The default of 5 s fails tasks while Spark keeps a small machine's cores busy.
+        "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "120",
         "CLICKCROSS_CONFIG": str(config.absolute()),
     }
     subprocess.run([AIRFLOW, "db", "migrate"], env=env, check=True, capture_output=True)
