@@ -45,7 +45,7 @@ def main() -> None:
 
         ours = measure("ours.wide_deep", large)
         for bf16 in sorted({False, ours["precision"] == "bf16"}):
-            peer = measure("deepctr.wide_deep", large / "warehouse/features", ours["bundle"], bf16)
+            peer = measure("deepctr.train", "wide_deep", large / "warehouse/features", ours["bundle"], bf16)
             ratio = ours["rows_per_second"] / peer["rows_per_second"]
             lines.append(f"wide_deep: {_speed(ours)}, DeepCTR-Torch {_speed(peer)}: {ratio:.2f}x")
     print("", *lines, sep="\n")

@@ -10,7 +10,7 @@ from clickcross import jobs
 from clickcross.features.encoding import Encoding
 
 
-def prepare(folder: Path, rows: int, seed: int) -> dict[str, float]:
+def prepare(folder: Path, rows: int, seed: int, crosses: bool = True) -> dict[str, float]:
     """Generates logs and ingests them."""
     folder.mkdir(parents=True)
     write_logs(folder / "logs.parquet", rows, seed=seed)
@@ -18,7 +18,7 @@ def prepare(folder: Path, rows: int, seed: int) -> dict[str, float]:
         "source": {"path": "logs.parquet", "label": "label", "time": "time_ms"},
         "features": {name: {"type": "bucket", "buckets": BUCKETS} for name in COUNTS}
         | {name: {"type": "id", "min_count": MIN_COUNT} for name in IDS},
-        "crosses": {f"{a}_x_{b}": {"of": [a, b], "buckets": CROSS_BUCKETS} for a, b in CROSSES},
+        "crosses": {f"{a}_x_{b}": {"of": [a, b], "buckets": CROSS_BUCKETS} for a, b in CROSSES if crosses},
         "train": {"epochs": 1, "batch_size": 4096, "device": "cpu"},
     }
     (folder / "clickcross.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
@@ -47,3 +47,9 @@ def wide_deep(folder: Path) -> dict[str, object]:
         "precision": result.precision,
         "bundle": result.path,
     }
+
+
+def one_pass(folder: Path, model: str, *overrides: str) -> dict[str, object]:
+    """The AUC is of the holdout, before the model learns it."""
+    result = jobs.train(jobs.load_config(folder / "clickcross.yaml", overrides), model=model, promote=False)
+    return {"auc": result.metrics["auc"], "rows_per_second": result.rows_per_second, "bundle": result.path}

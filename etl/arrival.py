@@ -25,7 +25,8 @@ class Arrival(Settings):
         for file in files:
             last_change[file.day or file.name] = max(last_change[file.day or file.name], file.modified_ns)
         settle, waiting = as_timedelta(self.settle).total_seconds(), {}
-        for file in files:
+        # A table's files arrive whole, with its commit.
+        for file in (file for file in files if not file.table):
             if self.marker and not any(marker.exists() for marker in self._markers(file)):
                 waiting[file.name] = f"there is no {self._marker_names(file)[0]} yet"
             elif settle and time.time() - last_change[file.day or file.name] / 1e9 < settle:

@@ -10,14 +10,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clickcross.etl import spark
-from clickcross.etl.events import Events
+from clickcross.etl.events import Events, read_raw
 from clickcross.etl.need import EVENTS_CHANGED, FORCED, FRESH, NOT_BUILT, Need
 from clickcross.etl.table import DataFile, Table
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import DAY, LABEL
-from clickcross.features.counting import COUNT_SCHEMA, count_values, merge_counts, summarize
+from clickcross.features.columns import DAY, TIME
+from clickcross.features.counting import COUNT_SCHEMA, count_feature, merge_counts, summarize
 from clickcross.features.health import ColumnSummary
 from clickcross.features.kinds import Feature
+from clickcross.features.order import NEWEST
 from clickcross.features.rowgroups import RowGroup
 from clickcross.features.spec import Spec
 
@@ -29,30 +30,39 @@ TASK_CELLS = 20_000_000
 
 
 class Counted(NamedTuple):
-    """A column of `events`, and a feature that says how to count it."""
+    """A feature, and where its counts come from."""
 
-    column: str
-    feature: Feature
+    spec: Spec
+    name: str
+    # The name in `events` of each column that it reads.
+    columns: dict[str, str]
+
+    @property
+    def feature(self) -> Feature:
+        return self.spec.features[self.name]
+
+    @property
+    def labels(self) -> list[str]:
+        """The `column` and `counted_as` of its rows in the table."""
+        return [",".join(self.columns.values()) or TIME, self.spec.counted_as(self.name)]
 
     @property
     def key(self) -> str:
-        return f"{self.feature.counted_as}:{self.column}"
+        return ":".join(self.labels)
 
     def from_events(self, groups: Iterable[RowGroup], from_order: int = 0) -> Iterator[pa.Table]:
         for group in groups:
-            read = group.read([LABEL], [self.column], from_order)
-            yield count_values(self.feature, read[self.column], read[LABEL].to_numpy())
+            raw, labels = read_raw(group, self.columns, self.feature.needs_time, range(from_order, NEWEST))
+            yield from count_feature(self.spec, self.name, raw, labels)
 
     def stored(self, paths: Iterable[str]) -> Iterator[pa.Table]:
         """Its rows in these files of the `counts` table, where no row group mixes two columns."""
+        labels = self.labels
         for path in paths:
             with pq.ParquetFile(path) as file:
                 for position in range(file.num_row_groups):
                     group = file.metadata.row_group(position)
-                    if [group.column(at).statistics.min for at in (0, 1)] == [
-                        self.column,
-                        self.feature.counted_as,
-                    ]:
+                    if [group.column(at).statistics.min for at in (0, 1)] == labels:
                         yield file.read_row_group(position, COUNT_SCHEMA.names, use_threads=False)
 
 
@@ -62,20 +72,30 @@ class CountTask(NamedTuple):
     columns: list[Counted]
 
 
-def counted_features(events: Events, spec: Spec) -> dict[str, Counted]:
+def counted_features(events: Events, spec: Spec, names: Iterable[str]) -> dict[str, Counted]:
     stored = events.stored_columns(spec)
-    return {name: Counted(stored[spec.column_of(name)], feature) for name, feature in spec.features.items()}
+    return {
+        name: Counted(spec, name, {column: stored[column] for column in spec.columns_of(name)})
+        for name in names
+    }
 
 
 class Counts:
-    def __init__(self, warehouse: Warehouse, events: Events, spec: Spec) -> None:
+    def __init__(self, warehouse: Warehouse, events: Events, spec: Spec, only: Iterable[str] = ()) -> None:
         self._table, self._events = warehouse.counts, events
         self._snapshot = self._table.snapshot()
-        self._spec = spec
+        self._spec, self._names = (
+            spec,
+            [name for name in only or spec.features if spec.features[name].counted_as],
+        )
 
     @cached_property
     def _features(self) -> dict[str, Counted]:
-        return counted_features(self._events, self._spec)
+        return counted_features(self._events, self._spec, self._names)
+
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        return {name: counted.key for name, counted in self._features.items()}
 
     def need(self, day: str, force: bool = False) -> Need:
         if day not in self._built:
@@ -84,13 +104,12 @@ class Counts:
             return EVENTS_CHANGED
         if force:
             return FORCED
-        lacking = [
-            name for name, counted in self._features.items() if counted.key not in self._built[day]["counted"]
-        ]
+        lacking = [name for name, key in self._keys.items() if key not in self._built[day]["counted"]]
         return Need("stale", f"{', '.join(lacking)} not counted yet") if lacking else FRESH
 
     def update(self, days: Iterable[str], force: bool = False) -> list[str]:
         """Counts what these days lack, and returns the days that needed it. Outdated counts never stay."""
+        self._snapshot = self._table.snapshot()
         due = sorted(
             {day for day in [*days, *filter(self._outdated, self._built)] if day in self._events.days}
         )
@@ -109,9 +128,7 @@ class Counts:
             for path in paths if not self._outdated(day) else ():
                 stored |= json.loads(pq.read_metadata(path).metadata[SUMMARIES])
             found[day] = {
-                name: ColumnSummary(*stored[one.key])
-                for name, one in self._features.items()
-                if one.key in stored
+                name: ColumnSummary(*stored[key]) for name, key in self._keys.items() if key in stored
             }
         return found
 
@@ -126,7 +143,7 @@ class Counts:
         built, tasks = {day: was for day, was in self._built.items() if day not in dropped}, []
         for day, groups in self._events.row_groups(days).items():
             done = built[day]["counted"] if day in built else []
-            lacking = {counted.key: counted for counted in self._features.values() if counted.key not in done}
+            lacking = {key: self._features[name] for name, key in self._keys.items() if key not in done}
             built[day] = {"events": self._events.days[day].fingerprint, "counted": [*done, *lacking]}
             shares = min(len(lacking), ceil(self._events.days[day].rows * len(lacking) / TASK_CELLS))
             tasks += [
@@ -145,11 +162,10 @@ def _count_task(table: Table, task: CountTask) -> DataFile:
     ) as writer:
         for counted in task.columns:
             merged = merge_counts(counted.from_events(task.groups))
-            labels = [
-                pa.repeat(text, merged.num_rows) for text in (counted.column, counted.feature.counted_as)
-            ]
+            labels = [pa.repeat(text, merged.num_rows) for text in counted.labels]
             writer.write_table(pa.table([*labels, *merged.columns], schema=FILE_SCHEMA))
-            summaries[counted.key] = summarize(counted.feature, merged)
+            if counted.name not in counted.spec.histories:
+                summaries[counted.key] = summarize(counted.feature, merged)
             rows += merged.num_rows
         writer.add_key_value_metadata({SUMMARIES: json.dumps(summaries)})
     return DataFile(path, rows)

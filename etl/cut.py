@@ -40,7 +40,7 @@ def find_cut(events: Events, days: Sequence[str], holdout: Holdout, seen: Cut | 
     Where those are too few to judge by, the champion's holdout is used again, so that the two can be compared.
     """
     window = {day: events.days[day] for day in days}
-    rows, clicks = sum(day.rows for day in window.values()), sum(day.clicks for day in window.values())
+    rows, clicks, _, _ = events.totals(days, before=events.unripe)
     if rows < MIN_ROWS:
         raise InputError(f"The training window holds {rows} rows, and a model needs at least {MIN_ROWS}.")
     if clicks in (0, rows):
@@ -53,7 +53,7 @@ def find_cut(events: Events, days: Sequence[str], holdout: Holdout, seen: Cut | 
     if seen and (unseen := int((orders >= seen.end).sum())) >= MIN_UNSEEN_ROWS:
         most = min(most, ceil(unseen / 2))
     elif seen and end >= seen.end:
-        set_aside = sum(len(labels) for _, labels in events.rows_from(days, seen.validation, []))
+        set_aside = rows - events.totals(days, before=seen.validation).rows
         if set_aside <= rows / 2:
             return seen._replace(end=end)
     # The click rate comes from rows that no holdout could include, so its labels cannot move the cut.
@@ -69,13 +69,13 @@ def _newest(events: Events, window: dict[str, Day], count: int) -> tuple[np.ndar
     for day in reversed(window):
         if rows < count:
             days.append(day)
-            rows += window[day].rows
+            rows += events.ripe_rows(day)
     groups = [group for of_day in events.row_groups(days).values() for group in of_day]
     orders, labels, floor = np.empty(0, np.int64), np.empty(0, np.int8), -1
     for group in sorted(groups, key=lambda group: -group.highest_order):
         if group.highest_order < floor:
             break
-        read = group.read([ORDER, LABEL])
+        read = group.read([ORDER, LABEL], orders=range(events.unripe))
         orders, labels = np.append(orders, read[ORDER].to_numpy()), np.append(labels, read[LABEL].to_numpy())
         if len(orders) >= count:
             floor = int(np.partition(orders, -count)[-count])

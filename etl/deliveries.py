@@ -1,9 +1,10 @@
 """The record of the `events` table: which source files it holds, and what each gave to which day."""
 
 import json
-from collections import defaultdict
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,19 +14,33 @@ from clickcross.features.errors import InputError
 from clickcross.features.fingerprint import fingerprint
 
 
+def _summed_digests(digests: Iterable[int]) -> int:
+    return sum(digests) % 2**64
+
+
 class Tally(BaseModel):
     rows: int = 0
     clicks: int = 0
-    # Rows in each local hour.
+    # The same two, by the rows' weights.
+    weight: float = 0
+    clicked_weight: float = 0
+    newest_order: int = 0
+    # For each local hour: its rows, and the sum of the digests of what they hold.
     hours: list[int] = [0] * 24
-    # The sum of the rows' digests, modulo 2^64.
+    contents: list[int] = [0] * 24
+    # The sum of digests that also cover each row's number.
     digest: int = 0
 
     def add(self, other: "Tally") -> None:
-        self.rows += other.rows
-        self.clicks += other.clicks
-        self.hours = [own + more for own, more in zip(self.hours, other.hours, strict=True)]
-        self.digest = (self.digest + other.digest) % 2**64
+        for part in ("rows", "clicks", "weight", "clicked_weight"):
+            setattr(self, part, getattr(self, part) + getattr(other, part))
+        self.newest_order = max(self.newest_order, other.newest_order)
+        self.hours = list(map(sum, zip(self.hours, other.hours, strict=True)))
+        self.contents = list(map(_summed_digests, zip(self.contents, other.contents, strict=True)))
+        self.digest = _summed_digests([self.digest, other.digest])
+
+    def part(self, before_hour: int) -> str:
+        return f"{_summed_digests(self.contents[:before_hour]):016x}@{before_hour}"
 
 
 class Receipt(BaseModel):
@@ -34,15 +49,24 @@ class Receipt(BaseModel):
     name: str
     days: dict[str, Tally] = {}
     rejects: list[DataFile] = []
+    # Rows that the SQL step left out, and for each day those whose id it had already.
+    filtered: int = 0
+    duplicates: Counter[str] = Counter()
 
     def add(self, other: "Receipt") -> None:
         for day, tally in other.days.items():
             self.days.setdefault(day, Tally()).add(tally)
         self.rejects += other.rejects
+        self.filtered += other.filtered
+        self.duplicates += other.duplicates
 
     @property
     def rows(self) -> int:
         return sum(tally.rows for tally in self.days.values())
+
+    @property
+    def newest_order(self) -> int:
+        return max((tally.newest_order for tally in self.days.values()), default=0)
 
     @property
     def content(self) -> str:
@@ -56,37 +80,60 @@ class Receipt(BaseModel):
 class Delivery(Receipt):
     size: int
     modified_ns: int
-    # From {date} in its path.
+    # For a file of a Delta table.
+    table: str | None
+    revision: str
+    # From its path.
     day: str | None
     # Fingerprints of `Source.meaning`, and of all the settings that it was read with.
     meaning: str
     reading: str
+    # The version of each side table that it was joined with, and the record that it came with.
+    tables: dict[str, str] = {}
+    sequence: int = 0
+    # Whether rows that made some of its own duplicates may have gone since.
+    orphaned: bool = False
+
+    @property
+    def version(self) -> tuple[int, int, str]:
+        return self.size, self.modified_ns, self.revision
 
 
 @dataclass(frozen=True)
 class Day:
-    rows: int
-    clicks: int
-    hours: tuple[int, ...]
+    total: Tally
     # A file's rejects are shared among its days, in proportion to their rows.
     rejected: float
-    # For each file with rows in this day: a digest of those rows, its name, and their number.
-    files: tuple[tuple[str, str, int], ...]
+    # Each file with rows in this day.
+    files: dict[str, Tally]
 
     @property
-    def parts(self) -> tuple[str, ...]:
-        """The day's content, whatever its files are called."""
-        return tuple(digest for digest, _, _ in self.files)
+    def rows(self) -> int:
+        return self.total.rows
 
     @property
+    def clicks(self) -> int:
+        return self.total.clicks
+
+    @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.files)
+        return fingerprint([(name, tally.digest) for name, tally in self.files.items()])
 
-    def rows_beyond(self, parts: Collection[str]) -> int:
-        return sum(rows for digest, _, rows in self.files if digest not in parts)
+    def parts(self, before_hour: int = 24) -> list[str]:
+        """A digest for each file's rows before this hour, whatever the files are called."""
+        return sorted(tally.part(before_hour) for tally in self.files.values())
+
+    def rows_of(self, parts: Collection[str]) -> int | None:
+        """How many of its rows these earlier parts stand for; None if some of those rows are gone."""
+        hour = int(next(iter(parts), "@24").partition("@")[2])
+        # Compacting a source table moves the same rows to other files.
+        if self.total.part(hour) == f"{_summed_digests(int(part[:16], 16) for part in parts):016x}@{hour}":
+            return sum(self.total.hours[:hour])
+        rows = {tally.part(hour): sum(tally.hours[:hour]) for tally in self.files.values()}
+        return sum(rows[part] for part in parts) if rows.keys() >= set(parts) else None
 
 
-NO_ROWS = Day(0, 0, (0,) * 24, 0, ())
+NO_ROWS = Day(Tally(), 0, {})
 
 
 class Deliveries(BaseModel):
@@ -127,18 +174,12 @@ class Deliveries(BaseModel):
 
     def days(self) -> dict[str, Day]:
         """Every day that has rows, oldest first."""
-        totals, rejected, parts = (
-            defaultdict[str, Tally](Tally),
-            defaultdict[str, float](float),
-            defaultdict(list),
-        )
+        totals, rejected = defaultdict[str, Tally](Tally), defaultdict[str, float](float)
+        files = defaultdict[str, dict[str, Tally]](dict)
         for name, delivery in sorted(self.files.items()):
             reject_rate = delivery.rejected / max(delivery.rows, 1)
             for day, tally in delivery.days.items():
                 totals[day].add(tally)
                 rejected[day] += reject_rate * tally.rows
-                parts[day].append((f"{tally.digest:016x}", name, tally.rows))
-        return {
-            day: Day(total.rows, total.clicks, tuple(total.hours), rejected[day], tuple(sorted(parts[day])))
-            for day, total in sorted(totals.items())
-        }
+                files[day][name] = tally
+        return {day: Day(total, rejected[day], files[day]) for day, total in sorted(totals.items())}

@@ -2,12 +2,21 @@
 
 import os
 import re
+from collections.abc import Iterator, Sequence
 from datetime import date
 from glob import escape, glob
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
+import pyarrow as pa
+
+from clickcross.etl.delta_source import DeltaSource
 from clickcross.features.errors import InputError
+from clickcross.features.formats import open_log
+from clickcross.features.formats.base import LogFile
+from clickcross.features.formats.folders import day_of, folder_values
+from clickcross.features.source import Source
 
 DATE_FIELD = "{date}"
 DATE_TEXT = r"(\d{4}-\d\d-\d\d|\d{8}|\d{4}/\d\d/\d\d)"
@@ -22,15 +31,24 @@ class SourceFile(NamedTuple):
     path: Path
     size: int
     modified_ns: int
-    # From {date} in the path.
+    # From {date} in the path, or from a folder or partition such as dt=2026-03-02.
     day: date | None
+    constants: dict[str, pa.Scalar]
+    # For a file of a Delta table: the table's name and the table, and the file's revision.
+    table: str | None = None
+    delta: DeltaSource | None = None
+    revision: str = ""
+
+    def open(self, source: Source, expected: Sequence[str]) -> LogFile:
+        log = self.delta.open(self.path) if self.delta else open_log(self.path, source, expected)
+        return log.with_constants(self.constants)
 
 
 class SourcePath:
-    """A file, a folder or a glob, which may hold {date}."""
+    """A file, a folder, a Delta table or a glob, which may hold {date}."""
 
     def __init__(self, pattern: str, base: Path) -> None:
-        self._base = base
+        self.base = base
         self._pattern = os.path.normpath(Path(pattern).expanduser())
         literal = (base / self._pattern).exists()
         tokens = [self._pattern] if literal else re.split(r"(\*\*/|\*\*|\*|\?|\{date\})", self._pattern)
@@ -40,41 +58,67 @@ class SourcePath:
         )
         self._regex = re.compile(".*" if self._pattern == "." else f"{spelled}(?:/.*)?", re.DOTALL)
 
+    @property
+    def is_dated(self) -> bool:
+        return DATE_FIELD in self._glob
+
     def covers(self, name: str) -> bool:
         return self._regex.fullmatch(name) is not None
 
+    def is_table(self, name: str | Path) -> bool:
+        return (self.base / name / "_delta_log").is_dir()
+
     def files(self, skip: Path | None = None) -> list[SourceFile]:
         """Sorted by name. `skip` is a folder to stay out of, such as the warehouse."""
-        names = set()
-        for spelling in ("*", "*/*/*") if DATE_FIELD in self._glob else ("",):
+        # A table's partitions need not be folders, so no glob would find them.
+        names = {str(folder) for folder in Path(self._pattern).parents if self.is_table(folder)}
+        for spelling in () if names else ("*", "*/*/*") if self.is_dated else ("",):
             pattern = "".join(spelling if token == DATE_FIELD else token for token in self._glob)
-            for found in glob(pattern, root_dir=self._base, recursive=True):  # noqa: PTH207
-                if self.covers(found):
-                    names.update(self._logs_at(found, skip, named=found == self._pattern))
-        return [self._describe(name) for name in sorted(names)]
+            for found in glob(pattern, root_dir=self.base, recursive=True):  # noqa: PTH207
+                if self.covers(found) and not (skip and (self.base / found).resolve().is_relative_to(skip)):
+                    # A table's folder also holds files that it has deleted.
+                    tables = [str(folder) for folder in Path(found).parents if self.is_table(folder)]
+                    names.update(tables or self._logs_at(found, skip, named=found == self._pattern))
+        return sorted((file for name in names for file in self._describe(name)), key=lambda file: file.name)
 
     def missing(self) -> InputError:
-        return InputError(f"There is no log file at {self._base / self._pattern}.")
+        return InputError(f"There is no log file at {self.base / self._pattern}.")
 
     def _logs_at(self, name: str, skip: Path | None, named: bool = False) -> list[str]:
-        path = self._base / name
+        """Files and Delta tables."""
+        path = self.base / name
         if not named and NOT_LOGS.search(path.name):
             return []
         if not path.is_dir():
             return [name] if path.is_file() else []
-        if skip and path.resolve() == skip.resolve():
+        if skip and path.resolve() == skip:
             return []
-        if (path / "_delta_log").exists():
-            raise InputError(
-                f"{path} is a Delta table, which cannot be a source: its folder holds deleted rows too."
-            )
+        if self.is_table(name):
+            return [name]
         children = (os.path.normpath(Path(name, child.name)) for child in path.iterdir())
         return [log for child in children for log in self._logs_at(child, skip)]
 
-    def _describe(self, name: str) -> SourceFile:
-        status, match = (self._base / name).stat(), self._regex.fullmatch(name)
+    def _describe(self, name: str) -> Iterator[SourceFile]:
+        if not self.is_table(name):
+            status, constants = (self.base / name).stat(), folder_values(name)
+            day = self._day(name, constants)
+            yield SourceFile(name, self.base / name, status.st_size, status.st_mtime_ns, day, constants)
+            return
+        delta = DeltaSource(self.base / name)
+        for path, size, modified_ns, partition, revision in delta.files():
+            folders = (f"{key}={quote(str(value.as_py()), safe=' ')}" for key, value in partition.items())
+            own = os.path.normpath(Path(name, *folders, path.name))
+            if self.covers(own):
+                day = self._day(own, partition)
+                yield SourceFile(own, path, size, modified_ns, day, partition, name, delta, revision)
+
+    def _day(self, name: str, constants: dict[str, pa.Scalar]) -> date | None:
+        match = self._regex.fullmatch(name)
         try:
-            day = date.fromisoformat(match[1].replace("/", "-")) if match and match.groups() else None
+            return (
+                date.fromisoformat(match[1].replace("/", "-"))
+                if match and match.groups()
+                else day_of(constants)
+            )
         except ValueError:
             raise InputError(f"{name} has no real date where source.path says {DATE_FIELD}.") from None
-        return SourceFile(name, self._base / name, status.st_size, status.st_mtime_ns, day)

@@ -1,28 +1,37 @@
 """The encode stage: events to ids, into the `features` table."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clickcross.etl import spark
-from clickcross.etl.events import Events
+from clickcross.etl.events import Events, read_raw
+from clickcross.etl.history import Histories
 from clickcross.etl.need import EVENTS_CHANGED, FORCED, FRESH, NOT_BUILT, Need
 from clickcross.etl.table import DataFile, Table
+from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import DAY, ENCODING, FILE, ORDER, ROW, STAMPS, find_column, stored_name
+from clickcross.features.columns import DAY, ENCODING, FILE, ORDER, ROW, STAMPS, WEIGHT, name_key, stored_name
 from clickcross.features.encoding import Encoding
+from clickcross.features.ragged import BAG_TYPE
 from clickcross.features.rowgroups import RowGroup
 from clickcross.features.spec import Spec
 from clickcross.features.stamping import STAMP_SCHEMA
+from clickcross.features.track_record import load_records
+
+log = logging.getLogger(__name__)
 
 # Small, so that a block of the training stream mixes rows from many parts of the window.
 ROW_GROUP_ROWS = 32_768
 # A task writes one file.
 MIN_TASK_ROWS, MAX_TASK_ROWS = 250_000, 4_000_000
+TYPES = {"id": pa.int32(), "number": pa.float32(), "bag": BAG_TYPE}
 
 
 class EncodeTask(NamedTuple):
@@ -36,6 +45,8 @@ class EncodeJob(NamedTuple):
     # The name in `events` of each column that the spec reads.
     columns: dict[str, str]
     schema: pa.Schema
+    # By day and feature.
+    history: dict[str, dict[str, Path]]
 
 
 class Features:
@@ -43,13 +54,30 @@ class Features:
         self._warehouse, self._events, self._spec = warehouse, events, spec
         self._spec_fingerprint = spec.fingerprint
         self._snapshot = warehouse.features.snapshot()
+        self._histories = Histories(warehouse, events, Verdicts(warehouse, events), spec)
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """Each field's column. Names are kept whatever their letter case, but a column's type cannot change."""
+        present, columns = {name_key(field.name): field for field in self._snapshot.schema}, {}
+        for field, shape in self._spec.shapes.items():
+            name = stored_name(field)
+            if name_key(name) in present and present[name_key(name)].type.id != TYPES[shape].id:
+                name = f"_{name}_{shape}"
+            columns[field] = present[name_key(name)].name if name_key(name) in present else name
+        return columns
+
+    def cut_values(self, days: Iterable[str]) -> dict[str, int]:
+        """How many values each feature's length cap took in these days."""
+        return dict(sum((Counter(self._built[day]["cut"]) for day in days if day in self._built), Counter()))
 
     def need(self, day: str, force: bool = False) -> Need:
         """A newer encoding alone makes no day stale."""
         if day not in self._built:
             return NOT_BUILT
         if self._outdated(day):
-            return EVENTS_CHANGED
+            same_rows = self._built[day]["events"] == self._events.day(day).fingerprint
+            return Need("stale", "the days of its history changed") if same_rows else EVENTS_CHANGED
         if self._built[day]["spec"] != self._spec_fingerprint:
             return Need("stale", "the features or crosses changed")
         return FORCED if force else FRESH
@@ -66,34 +94,45 @@ class Features:
         for batch in self._events.in_commits(sorted(due)) if due or gone else ():
             self._commit(encoding, batch, gone)
             gone = []
+        for name, values in self.cut_values(due).items():
+            log.warning("%s: %s values were past max_length, and are left out.", name, f"{values:,}")
         return sorted(due)
 
     @property
-    def _built(self) -> dict[str, dict[str, str]]:
+    def _built(self) -> dict[str, dict[str, Any]]:
         return self._snapshot.record.get("days", {})
 
     def _outdated(self, day: str) -> bool:
-        return self._built[day]["events"] != self._events.day(day).fingerprint
+        built = self._built[day]
+        if built["spec"] == self._spec_fingerprint and built["history"] != self._histories.basis(day):
+            return True
+        return bool(built["events"] != self._events.day(day).fingerprint)
 
     def _commit(self, encoding: str, days: list[str], gone: list[str]) -> None:
-        table, events = self._warehouse.features, self._events
-        # A feature whose name changed only in letter case keeps its column.
-        names = [
-            find_column(name, self._snapshot.columns) or name for name in map(stored_name, self._spec.fields)
-        ]
-        stamps = [STAMP_SCHEMA.field(name) for name in STAMPS]
-        schema = pa.schema([*stamps, (ENCODING, pa.string()), *((name, pa.int32()) for name in names)])
-        job = EncodeJob(
-            table, self._warehouse.encoding_folder(encoding), events.stored_columns(self._spec), schema
+        table, events, folder = (
+            self._warehouse.features,
+            self._events,
+            self._warehouse.encoding_folder(encoding),
         )
-        written = spark.run_tasks("Encoding", partial(_encode_task, job), list(_tasks(events, days)))
+        stamps = [STAMP_SCHEMA.field(name) for name in STAMPS]
+        fields = [(column, TYPES[self._spec.shapes[field]]) for field, column in self.columns.items()]
+        schema = pa.schema([*stamps, (ENCODING, pa.string()), *fields])
+        history = self._histories.files(folder, days)
+        job = EncodeJob(table, folder, events.stored_columns(self._spec), schema, history)
+        tasks = list(_tasks(events, days))
+        results = spark.run_tasks("Encoding", partial(_encode_task, job), tasks)
         built = {day: was for day, was in self._built.items() if day not in gone}
         for day in days:
             built[day] = {
                 "events": events.days[day].fingerprint,
+                "history": self._histories.basis(day),
                 "spec": self._spec_fingerprint,
                 "encoding": encoding,
+                "cut": Counter(),
             }
+        for task, (_, cut) in zip(tasks, results, strict=True):
+            built[task.day]["cut"] += cut
+        written = [file for file, _ in results]
         files = self._snapshot.files()
         replaced = [path for day in [*days, *gone] for path in files[day]]
         table.commit(schema.append(STAMP_SCHEMA.field(DAY)), written, replaced, {"days": built})
@@ -111,25 +150,26 @@ def _tasks(events: Events, days: list[str]) -> Iterator[EncodeTask]:
                 start, rows = end, 0
 
 
-# Spark reuses its Python workers, so each loads an encoding once.
-_load_encoding = lru_cache(maxsize=1)(Encoding.load)
-
-
-def _encode_task(job: EncodeJob, task: EncodeTask) -> DataFile:
-    encoding, path = _load_encoding(job.encoding_folder), job.table.new_path(task.day)
+def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[str]]:
+    encoding, path = Encoding.load_cached(job.encoding_folder), job.table.new_path(task.day)
+    history, cut = load_records(encoding, job.history[task.day]), Counter[str]()
     integers = [field.name for field in job.schema if field.type in (pa.int32(), pa.int64())]
+    bags = [f"{field.name}.list.element" for field in job.schema if field.type == BAG_TYPE]
     with pq.ParquetWriter(
         job.table.path / path,
         job.schema,
-        use_dictionary=[FILE, ENCODING],
+        use_dictionary=[FILE, ENCODING, WEIGHT, *(f"{bag}.weight" for bag in bags)],
         write_statistics=[FILE, ROW, ORDER],
         # Packs ids into the bits that they need, which beats a general compressor in speed and size.
-        column_encoding=dict.fromkeys(integers, "DELTA_BINARY_PACKED"),
+        column_encoding=dict.fromkeys([*integers, *(f"{bag}.id" for bag in bags)], "DELTA_BINARY_PACKED"),
         compression="none",
     ) as writer:
         for group in task.groups:
-            read = group.read(STAMPS, coded=list(job.columns.values()))
-            ids = encoding.encode({column: read[stored] for column, stored in job.columns.items()})
-            columns = [*(read[name] for name in STAMPS), pa.repeat(encoding.id, group.rows), *ids.values()]
-            writer.write_table(pa.table(columns, schema=job.schema), ROW_GROUP_ROWS)
-    return DataFile(path, sum(group.rows for group in task.groups))
+            stamps = pa.table(group.read(STAMPS))
+            raw = read_raw(group, job.columns, encoding.spec.needs_time)[0]._replace(history=history)
+            for rows in encoding.spec.slices(group.rows):
+                encoded, own = encoding.encode(raw.sliced(rows)), stamps[rows]
+                columns = [*own.columns, pa.repeat(encoding.id, len(own)), *encoded.to_arrow().values()]
+                writer.write_table(pa.table(columns, schema=job.schema), ROW_GROUP_ROWS)
+                cut.update(encoded.cut)
+    return DataFile(path, sum(group.rows for group in task.groups)), cut

@@ -1,18 +1,23 @@
 """A pinned version of the `events` table, as the later stages see it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import date
 from itertools import chain
 from math import ceil
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 import numpy as np
-import pyarrow as pa
 
 from clickcross.etl.deliveries import NO_ROWS, Day, Deliveries
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import LABEL, require_column, stored_name
+from clickcross.features.columns import LABEL, TIME, WEIGHT, require_column, stored_name
 from clickcross.features.errors import ClickcrossError, InputError
+from clickcross.features.order import ALL_ORDERS, NEWEST, span_of, time_of
 from clickcross.features.rowgroups import RowGroup, row_groups
+from clickcross.features.rows import Raw
+from clickcross.features.settings import as_timedelta
+from clickcross.features.source import Source
 from clickcross.features.spec import Spec
 
 # Work on many days is committed in parts of about this size, so that a kill loses little.
@@ -20,17 +25,46 @@ COMMIT_ROWS = 200_000_000
 COMMIT_DAYS = 100
 SAMPLED_GROUPS = 12
 
-# Raw columns by name, and their labels.
-RawRows = Iterator[tuple[dict[str, pa.Array], np.ndarray]]
+
+class Labelled(NamedTuple):
+    """Some rows of one day."""
+
+    day: str
+    raw: Raw
+    labels: np.ndarray
+    weights: np.ndarray
+
+
+class Totals(NamedTuple):
+    rows: int
+    clicks: int
+    weight: float
+    clicked_weight: float
+
+
+def read_raw(
+    group: RowGroup, columns: Mapping[str, str], timed: bool, orders: range = ALL_ORDERS
+) -> tuple[Raw, np.ndarray]:
+    """A row group's raw rows and labels. `columns` has the name in `events` of each column to read."""
+    read = group.read([LABEL, TIME] if timed else [LABEL], list(columns.values()), orders)
+    return Raw({name: read[stored] for name, stored in columns.items()}, read.get(TIME)), read[
+        LABEL
+    ].to_numpy()
 
 
 class Events:
-    def __init__(self, warehouse: Warehouse) -> None:
+    def __init__(self, warehouse: Warehouse, source: Source) -> None:
         self._snapshot = warehouse.events.snapshot()
         self.version = self._snapshot.version
         self.deliveries = Deliveries.of(self._snapshot)
         self.deliveries.require_no_twins()
         self.days = self.deliveries.days()
+        # The order from which rows may still get their clicks. Only later logs can tell that time has passed.
+        self.unripe, self._ripe_until = NEWEST, (str(date.max), 0)
+        if self.days and (delay := span_of(as_timedelta(source.label_delay))):
+            self.unripe = max(max(day.total.newest_order for day in self.days.values()) - delay, 0)
+            local = time_of(self.unripe).astimezone(ZoneInfo(source.timezone))
+            self._ripe_until = str(local.date()), local.hour
 
     def day(self, day: str) -> Day:
         return self.days.get(day, NO_ROWS)
@@ -43,9 +77,32 @@ class Events:
         if until and str(until) < min(self.days):
             raise InputError(f"There are no events up to {until}: the first day is {min(self.days)}.")
 
-    def still_holds(self, day: str, parts: Iterable[str]) -> bool:
+    def ripe_rows(self, day: str) -> int:
+        """Those in whole hours whose clicks have all arrived."""
+        return sum(self.day(day).total.hours[: self._ripe_hours(day)])
+
+    def ripe_parts(self, day: str) -> list[str]:
+        """What a model that learns the day relies on. Clicks that arrive in time do not change it."""
+        return self.day(day).parts(self._ripe_hours(day))
+
+    def _ripe_hours(self, day: str) -> int:
+        last, hour = self._ripe_until
+        return 24 if day < last else hour * (day == last)
+
+    def still_holds(self, day: str, parts: Collection[str]) -> bool:
         """Whether rows that a day once had are all there unchanged; late rows may have joined them."""
-        return day in self.days and set(parts) <= set(self.days[day].parts)
+        return day in self.days and self.days[day].rows_of(parts) is not None
+
+    def totals(self, days: Collection[str], before: int) -> Totals:
+        """Of these days' rows before this order, which should be near their end."""
+        sums = np.array(
+            [[getattr(self.days[day].total, part) for part in Totals._fields] for day in days]
+        ).sum(0)
+        for group in self.groups_from(days, before):
+            read = group.read([LABEL, WEIGHT], orders=range(before, NEWEST))
+            labels, weights = read[LABEL].to_numpy(), read[WEIGHT].to_numpy().astype(np.float64)
+            sums -= [len(labels), labels.sum(dtype=int), weights.sum(), weights @ labels]
+        return Totals(int(sums[0]), int(sums[1]), *sums[2:].tolist())
 
     def in_commits(self, days: Iterable[str]) -> Iterator[list[str]]:
         """At least one batch of days, even if it is empty."""
@@ -75,22 +132,25 @@ class Events:
         return groups
 
     def groups_from(self, days: Iterable[str], order: int) -> list[RowGroup]:
-        return [group for group in chain(*self.row_groups(days).values()) if group.highest_order >= order]
+        reaching = [day for day in days if self.days[day].total.newest_order >= order]
+        return [group for group in chain(*self.row_groups(reaching).values()) if group.highest_order >= order]
 
-    def rows_from(self, days: Iterable[str], order: int, columns: Sequence[str]) -> RawRows:
-        """The rows from this order on."""
-        for group in self.groups_from(days, order):
-            read = group.read([LABEL], list(map(stored_name, columns)), order)
-            yield {name: read[stored_name(name)] for name in columns}, read[LABEL].to_numpy()
+    def rows_in(self, days: Iterable[str], orders: range, spec: Spec) -> Iterator[Labelled]:
+        for day in days:
+            for group in self.groups_from([day], orders.start):
+                if group.lowest_order < orders.stop:
+                    yield _labelled(day, group, spec, orders)
 
-    def sample(self, day: str, rows: int, columns: Sequence[str]) -> RawRows:
+    def sample(self, day: str, rows: int, spec: Spec) -> Iterator[Labelled]:
         """About this many rows, spread over the day."""
         groups = self.row_groups([day])[day]
         groups = groups[:: ceil(len(groups) / SAMPLED_GROUPS)]
-        stride = ceil(sum(group.rows for group in groups) / rows)
+        every = slice(None, None, ceil(sum(group.rows for group in groups) / rows))
         for group in groups:
-            read = group.read([LABEL], list(map(stored_name, columns)))
-            yield (
-                {name: read[stored_name(name)][::stride] for name in columns},
-                read[LABEL].to_numpy()[::stride],
-            )
+            _, raw, labels, weights = _labelled(day, group, spec, ALL_ORDERS)
+            yield Labelled(day, raw.sliced(every), labels[every], weights[every])
+
+
+def _labelled(day: str, group: RowGroup, spec: Spec, orders: range) -> Labelled:
+    raw, labels = read_raw(group, {name: stored_name(name) for name in spec.columns}, spec.needs_time, orders)
+    return Labelled(day, raw, labels, group.read([WEIGHT], orders=orders)[WEIGHT].to_numpy())

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from clickcross.etl import spark
 from clickcross.etl.deliveries import Deliveries, Delivery
-from clickcross.etl.ingest_plan import DueFile, delivery_of, merged_columns
+from clickcross.etl.ingest_plan import DueFile, logs_of, merged_columns
 from clickcross.etl.ingest_task import REJECT_SCHEMA, IngestJob, Piece
 from clickcross.etl.table import APP_ID
 from clickcross.etl.warehouse import Warehouse
@@ -32,15 +32,24 @@ def write_events(
     session, events = spark.session(), warehouse.events
     if Deliveries.of(events.snapshot()) != held:
         raise ClickcrossError("A command that was killed has just committed to `events`. Run this one again.")
-    pieces = [piece for one in due for piece in one.pieces()]
+    pieces = [piece for one in due for piece in one.pieces]
     after = held.model_copy(deep=True)
-    after.columns, after.receipts_due = merged_columns(held.columns, [one.log for one in due]), len(pieces)
+    after.columns, after.receipts_due = merged_columns(held.columns, logs_of(due)), len(pieces)
     drop = [*drop, *(delivery.name for delivery in retract)]
     after.files = {name: delivery for name, delivery in after.files.items() if name not in drop}
     after.retracted |= {delivery.name: delivery for delivery in retract}
-    after.files |= {one.file.name: delivery_of(one.file, source) for one in due}
-    after.retracted = {name: was for name, was in after.retracted.items() if name not in after.files}
+    # Rows that were skipped as duplicates of these files' rows may be the only copies now.
+    changed = [
+        one.file.name
+        for one in due
+        if held.files.get(one.file.name, one.delivery).version != one.delivery.version
+    ]
+    emptied = {day for name in [*drop, *changed] if name in held.files for day in held.files[name].days}
+    for delivery in after.files.values():
+        delivery.orphaned |= not emptied.isdisjoint(delivery.duplicates)
     sequence = events.next_sequence()
+    after.files |= {one.file.name: one.delivery.model_copy(update={"sequence": sequence}) for one in due}
+    after.retracted = {name: was for name, was in after.retracted.items() if name not in after.files}
     events.write_record(sequence, after.as_record())
 
     receipts = events.record_path(sequence).with_suffix("")
@@ -70,7 +79,7 @@ def write_events(
 
 def _job_columns(after: Deliveries, due: Sequence[DueFile]) -> pa.Schema:
     types = {}
-    for field in (field for one in due for field in one.log.schema):
+    for field in (field for log in logs_of(due) for field in log.schema):
         name, kind = find_column(field.name, after.columns) or field.name, text_type(field.type)
         if str(kind) == after.columns[name]:
             types[name] = kind

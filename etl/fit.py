@@ -18,7 +18,7 @@ from clickcross.etl.events import Events
 from clickcross.etl.table import DataFile, Record
 from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.counting import merge_counts, without_clicks
+from clickcross.features.counting import merge_counts, readable, without_clicks
 from clickcross.features.encoding import VOCABULARY_FILE, VOCABULARY_SCHEMA, Encoding
 from clickcross.features.files import atomically
 from clickcross.features.fingerprint import fingerprint
@@ -69,14 +69,16 @@ def fit(
     record, window = vocabulary.record, {day: events.days[day] for day in days}
     uses_clicks = any(feature.uses_clicks for feature in spec.features.values())
     contents = {name: day.fingerprint for name, day in window.items()}
-    inputs = fingerprint(spec.fingerprint, contents, (holdout.model_dump(), seen) if uses_clicks else None)
+    inputs = fingerprint(
+        spec.fingerprint, contents, uses_clicks and (holdout.model_dump(), seen, events.unripe)
+    )
     if record.get("inputs") == inputs and not refit:
         return Fitted(record["current"], record["boundaries"])
 
     basis = record.get("basis")
     if refit or not basis or _outgrown(basis, Verdicts(warehouse, events), window):
         rows = sum(day.rows for day in window.values())
-        basis, kept = {"rows": rows, "days": {name: day.parts for name, day in window.items()}}, {}
+        basis, kept = {"rows": rows, "days": {day: events.ripe_parts(day) for day in days}}, {}
     else:
         kept = _lasting_vocabularies(Encoding.load(warehouse.encoding_folder(record["current"])), spec)
 
@@ -84,7 +86,9 @@ def fit(
     if uses_clicks:
         cut = find_cut(events, days, holdout, seen).holdout
         shared = shared._replace(holdout_groups=events.groups_from(days, cut), holdout_from=cut)
-    encoding = Encoding(spec, _fitted(warehouse, counted_features(events, spec), shared) | kept)
+    encoding = Encoding(
+        spec, _fitted(warehouse, counted_features(events, spec, spec.features), shared) | kept
+    )
 
     added = []
     if encoding.id not in vocabulary.files():
@@ -114,6 +118,7 @@ def _lasting_vocabularies(previous: Encoding, spec: Spec) -> dict[str, pa.Array]
         for name, feature in spec.features.items()
         if not feature.refreshed_daily
         and previous.spec.features.get(name) == feature
+        and previous.spec.counted_as(name) == spec.counted_as(name)
         and previous.vocabularies[name]
     }
 
@@ -135,10 +140,10 @@ def _fitted(warehouse: Warehouse, features: dict[str, Counted], shared: FitInput
 
 
 def _fit_task(shared: FitInputs, task: FitTask) -> None:
-    feature, parts = task.counted.feature, task.counted.stored(shared.count_files)
+    feature = task.counted.feature
+    parts = task.counted.stored([] if task.name in task.counted.spec.histories else shared.count_files)
     if feature.uses_clicks:
         held_out = task.counted.from_events(shared.holdout_groups, shared.holdout_from)
         parts = chain(parts, map(without_clicks, held_out))
-    counts = merge_counts(parts)
-    feature.check(counts, f"the feature {task.name!r}")
+    counts = readable(merge_counts(parts), f"the feature {task.name!r}")
     feather.write_feather(pa.table({"value": feature.fit(counts)}), task.out, compression="uncompressed")

@@ -1,14 +1,29 @@
 """Ingest: keeps the `events` table in step with the log files."""
 
 import logging
+import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from uuid import uuid4
 
 from clickcross.etl.deliveries import Deliveries
+from clickcross.etl.duplicates import deduplicated
 from clickcross.etl.events_writer import settled, write_events
-from clickcross.etl.ingest_plan import DueFile, Logs, Span, delivery_of, open_due, plan_files
+from clickcross.etl.ingest_plan import (
+    REMOVED,
+    DueFile,
+    Logs,
+    PlannedFile,
+    Span,
+    delivery_of,
+    open_due,
+    plan_files,
+    require_columns,
+)
+from clickcross.etl.query import queried
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.errors import InputError, suggestion
 
@@ -21,38 +36,38 @@ COMMIT_FILES = 1000
 
 @dataclass(frozen=True)
 class Ingested:
-    files: int
-    rows: int
-    rejected: int
-    days: list[str]
+    # The rows read are `rows`, `rejected`, `filtered` and `duplicates` together.
+    files: int = 0
+    rows: int = 0
+    rejected: int = 0
+    filtered: int = 0
+    duplicates: int = 0
+    days: list[str] = field(default_factory=list)
+    # The version of each side table that the last file was joined with.
+    tables: dict[str, str] = field(default_factory=dict)
     # What each file that has not arrived yet is waiting for.
-    waiting: dict[str, str]
+    waiting: dict[str, str] = field(default_factory=dict)
 
 
 def ingest(warehouse: Warehouse, logs: Logs, span: Span, force: bool = False) -> Ingested:
     """Brings in the files that are new or changed. A changed file replaces the rows it gave before."""
     held, source = settled(warehouse), logs.source
     planned = plan_files(held, logs, warehouse.path, span, force)
-    try:
-        due = open_due(held, planned, logs)
-        for batch in _commit_batches(due):
-            held = write_events(warehouse, source, held, batch)
-    except InputError as error:
-        if held.files and any(str(file.path) in str(error) for file, need in planned if need.due):
-            raise InputError(
-                f"{error} To go on without a file: `clickcross ingest --retract FILE`."
-            ) from None
-        raise
+    held = _write_due(warehouse, logs, held, planned)
     if renamed := _renamed(held, {file.name for file, _ in planned}):
         held = write_events(warehouse, source, held, drop=renamed)
     # Log rotation must not bring back the rows of a retracted file.
     unwanted = {delivery.content for delivery in held.retracted.values() if delivery.rows}
     if returned := [delivery for delivery in held.files.values() if delivery.content in unwanted]:
         held = write_events(warehouse, source, held, retract=returned)
+    if orphans := {name for name, delivery in held.files.items() if delivery.orphaned}:
+        again = [one for one in plan_files(held, logs, warehouse.path, Span()) if one.file.name in orphans]
+        held, planned = _write_due(warehouse, logs, held, again), planned + again
     held.require_no_twins()
-    read = [held.files[one.file.name] for one in due if one.file.name in held.files]
+    names = dict.fromkeys(file.name for file, need in planned if need.due)
+    read = [held.files[name] for name in names if name in held.files]
     for delivery in read:
-        if not delivery.rows:
+        if not (delivery.rows or delivery.filtered or delivery.duplicates):
             log.warning("%s holds no rows.", delivery.name)
         if delivery.rejected:
             log.warning(
@@ -63,10 +78,51 @@ def ingest(warehouse: Warehouse, logs: Logs, span: Span, force: bool = False) ->
     }
     if waiting and not held.files:
         log.info("No log has arrived yet. %s is waiting: %s.", *next(iter(waiting.items())))
-    days = sorted({day for delivery in read for day in delivery.days})
     return Ingested(
-        len(read), sum(one.rows for one in read), sum(one.rejected for one in read), days, waiting
+        files=len(read),
+        rows=sum(one.rows for one in read),
+        rejected=sum(one.rejected for one in read),
+        filtered=sum(one.filtered for one in read),
+        duplicates=sum(one.duplicates.total() for one in read),
+        days=sorted({day for delivery in read for day in delivery.days}),
+        tables=read[-1].tables if read else {},
+        waiting=waiting,
     )
+
+
+def _write_due(warehouse: Warehouse, logs: Logs, held: Deliveries, planned: list[PlannedFile]) -> Deliveries:
+    source, removed = logs.source, [file.name for file, need in planned if need == REMOVED]
+    try:
+        due = open_due(held, planned, logs)
+        if not source.sql:
+            require_columns(held, due, logs)
+        for batch in _commit_batches(due) if due or not removed else [[]]:
+            with _scratch(warehouse) as scratch:
+                if source.sql:
+                    batch = queried(batch, logs, warehouse.rejects, scratch)
+                    require_columns(held, batch, logs)
+                if source.unique:
+                    going = [*removed, *(one.file.name for one in batch)]
+                    batch = deduplicated(batch, source, warehouse.events, going, scratch)
+                held, removed = write_events(warehouse, source, held, batch, drop=removed), []
+    except InputError as error:
+        if held.files and any(str(file.path) in str(error) for file, need in planned if need.due):
+            raise InputError(
+                f"{error} To go on without a file: `clickcross ingest --retract FILE`."
+            ) from None
+        raise
+    return held
+
+
+@contextmanager
+def _scratch(warehouse: Warehouse) -> Iterator[Path]:
+    """Also clears what a killed ingest left."""
+    folder = warehouse.scratch / uuid4().hex
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(warehouse.scratch, ignore_errors=True)
 
 
 def retract(warehouse: Warehouse, logs: Logs, patterns: Sequence[str]) -> list[str]:

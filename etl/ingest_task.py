@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date, timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -13,14 +13,15 @@ import pyarrow.parquet as pq
 
 from clickcross.etl.deliveries import Receipt, Tally
 from clickcross.etl.table import DataFile, Table
-from clickcross.features.columns import DAY, LABEL, ORDER, ROW, TIME, name_key, stored_name
+from clickcross.features.columns import DAY, LABEL, ORDER, ROW, TIME, WEIGHT, name_key, stored_name
 from clickcross.features.errors import InputError
 from clickcross.features.files import write_text
 from clickcross.features.fingerprint import row_digests
-from clickcross.features.logfile import LogFile
-from clickcross.features.order import DRAW_BITS, UNDATED
+from clickcross.features.formats.base import LogFile, Part
+from clickcross.features.hashing import absorb
+from clickcross.features.order import DRAW_BITS, NEWEST, UNDATED
 from clickcross.features.source import Source
-from clickcross.features.stamping import STAMP_SCHEMA, Stamper
+from clickcross.features.stamping import STAMP_SCHEMA, Rejections, Stamper
 
 REJECT_SCHEMA = pa.schema([("file", pa.string()), ("text", pa.string()), ("reason", pa.string())])
 REJECTS_A_FILE = 100_000
@@ -33,8 +34,28 @@ class Piece(NamedTuple):
     log: LogFile
     day: date | None
     size: int
-    row_groups: range | None = None
-    first_row: int = 0
+    part: Part | None
+    # A folder of arrays of the numbers of its duplicate rows.
+    skips: Path | None = None
+
+
+class RejectWriter:
+    """Writes files for the `rejects` table, and lists them in the receipt."""
+
+    def __init__(self, table: Table, receipt: Receipt) -> None:
+        self._table, self._receipt, self._waiting = table, receipt, list[dict[str, str]]()
+
+    def __call__(self, text: str, reason: str) -> None:
+        self._waiting.append({"file": self._receipt.name, "text": text, "reason": reason})
+        if len(self._waiting) == REJECTS_A_FILE:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            path = self._table.new_path()
+            pq.write_table(pa.Table.from_pylist(self._waiting, REJECT_SCHEMA), self._table.path / path)
+            self._receipt.rejects.append(DataFile(path, len(self._waiting)))
+            self._waiting.clear()
 
 
 @dataclass(frozen=True)
@@ -71,45 +92,58 @@ class IngestJob:
     def _read(self, number: int) -> Iterator[pa.RecordBatch]:
         piece, schema = self.pieces[number], self.schema
         receipt = Receipt(name=piece.name)
-        rejected: list[dict[str, str]] = []
-
-        def reject(text: str, reason: str) -> None:
-            rejected.append({"file": piece.name, "text": text, "reason": reason})
-            if len(rejected) == REJECTS_A_FILE:
-                self._store(rejected, receipt)
-
-        stamper = Stamper(piece.log, self.source, piece.name, piece.day)
-        for batch, stamps in stamper.events(reject, piece.row_groups, piece.first_row):
+        writer = RejectWriter(self.rejects, receipt)
+        reject = Rejections(piece.log.where, self.source, writer)
+        skips = [np.load(path) for path in piece.skips.glob("*.npy")] if piece.skips else []
+        skipped = np.sort(np.concatenate([*skips, [NEWEST]]))
+        for batch, stamps in Stamper(piece.log, self.source, piece.name, piece.day).events(
+            reject, piece.part
+        ):
+            rows = stamps[ROW].to_numpy()
+            if (repeats := skipped[np.searchsorted(skipped, rows)] == rows).any():
+                receipt.duplicates.update(stamps[DAY].filter(repeats).cast(pa.string()).tolist())
+                batch, stamps = batch.filter(~repeats), stamps.filter(~repeats)
             receipt.add(Receipt(name=piece.name, days=_tallies(batch, stamps, self.source.timezone)))
-            own = dict(zip(map(name_key, batch.schema.names), batch.columns, strict=True))
-            columns = [
-                own.get(name_key(field.name)) or pa.nulls(len(batch), field.type) for field in self.columns
-            ]
-            yield pa.record_batch([*columns, *stamps.columns], schema=schema)
-        stamper.require_few_rejects()
-        self._store(rejected, receipt)
+            yield pa.record_batch([*aligned(batch, self.columns), *stamps.columns], schema=schema)
+        reject.require_few()
+        writer.flush()
         write_text(self.receipts / f"{number}.json", receipt.model_dump_json())
 
-    def _store(self, rejected: list[dict[str, str]], receipt: Receipt) -> None:
-        if rejected:
-            path = self.rejects.new_path()
-            pq.write_table(pa.Table.from_pylist(rejected, REJECT_SCHEMA), self.rejects.path / path)
-            receipt.rejects.append(DataFile(path, len(rejected)))
-            rejected.clear()
+
+def aligned(batch: pa.RecordBatch, schema: pa.Schema) -> Iterator[pa.Array]:
+    """The batch's columns in the schema's order; nulls for those that it lacks."""
+    own = dict(zip(map(name_key, batch.schema.names), batch.columns, strict=True))
+    for field in schema:
+        column = own.get(name_key(field.name))
+        yield (
+            pa.nulls(len(batch), field.type) if column is None or column.null_count == len(batch) else column
+        )
 
 
 def _tallies(batch: pa.RecordBatch, stamps: pa.RecordBatch, timezone: str) -> dict[str, Tally]:
-    labels, days = stamps[LABEL].to_numpy(), stamps[DAY].cast(pa.int32()).to_numpy()
+    labels, weights, orders = (stamps[name].to_numpy() for name in (LABEL, WEIGHT, ORDER))
+    days, which = np.unique(stamps[DAY].cast(pa.int32()).to_numpy(), return_inverse=True)
     hours = pl.Series(stamps[TIME]).dt.convert_time_zone(timezone).dt.hour().fill_null(0).to_numpy()
-    digests = row_digests(batch, [labels, stamps[ROW].to_numpy(), stamps[ORDER].to_numpy() >> DRAW_BITS])
-    distinct, which = np.unique(days, return_inverse=True)
-    sums = np.zeros(len(distinct), np.uint64)
-    np.add.at(sums, which, digests)
-    by_hour = np.bincount(which * 24 + hours, minlength=24 * len(distinct)).reshape(-1, 24)
-    tallied = zip(distinct.tolist(), by_hour.tolist(), np.bincount(which, labels), sums.tolist(), strict=True)
+    digests = row_digests(batch, [labels, weights.view(np.uint32), orders >> DRAW_BITS])
+
+    def by_day(values: np.ndarray, combine: np.ufunc = np.add, hourly: bool = False) -> list[Any]:
+        combined = np.zeros((len(days), 24) if hourly else len(days), values.dtype)
+        combine.at(combined.reshape(-1), which * 24 + hours if hourly else which, values)
+        return list(combined.tolist())
+
+    ones = np.ones(len(labels), np.int64)
+    parts = {
+        "rows": by_day(ones),
+        "clicks": by_day(ones * labels),
+        "weight": by_day(weights.astype(np.float64)),
+        "clicked_weight": by_day(weights.astype(np.float64) * labels),
+        "newest_order": by_day(orders, np.maximum),
+        "hours": by_day(ones, hourly=True),
+        "contents": by_day(digests, hourly=True),
+    }
+    absorb(digests, stamps[ROW].to_numpy().astype(np.uint64))
+    parts["digest"] = by_day(digests)
     return {
-        str(UNDATED + timedelta(day)): Tally(
-            rows=sum(hourly), clicks=int(clicks), hours=hourly, digest=digest
-        )
-        for day, hourly, clicks, digest in tallied
+        str(UNDATED + timedelta(day)): Tally(**{name: part[at] for name, part in parts.items()})
+        for at, day in enumerate(days.tolist())
     }

@@ -123,8 +123,8 @@ class Snapshot:
         )
 
     @property
-    def columns(self) -> list[str]:
-        return [field.name for field in self._delta.schema().fields] if self._delta else []
+    def schema(self) -> pa.Schema:
+        return pa.schema(self._delta.schema().to_arrow() if self._delta else [])
 
     def files(self) -> dict[str, list[str]]:
         """The data files, relative to the table, by partition value ("" where there are no partitions)."""

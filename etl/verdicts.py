@@ -1,6 +1,6 @@
 """The `checks` table: each day's verdict, and what people decided about it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from datetime import date
 from typing import Literal
 
@@ -50,7 +50,7 @@ class Verdicts:
 
     def of(self, day: str) -> Verdict:
         """A check holds for the very rows that it saw. A person's decision also survives late rows."""
-        parts = list(self._events.day(day).parts)
+        parts = self._events.day(day).parts()
         verdict = self._days.get(day)
         decided = verdict and verdict.state in ("accepted", "skipped") and verdict.parts
         if verdict and (verdict.parts == parts or (decided and self._events.still_holds(day, verdict.parts))):
@@ -60,13 +60,14 @@ class Verdicts:
     def usable(self, day: str) -> bool:
         return self._events.day(day).rows > 0 and self.of(day).state in ("unchecked", "ok", "accepted")
 
-    def stands(self, day: str, parts: Iterable[str]) -> bool:
+    def stands(self, day: str, parts: Collection[str]) -> bool:
         """Whether what was once made from these rows of the day can still be relied on."""
         return self._events.still_holds(day, parts) and self.usable(day)
 
     def window(self, until: date | None, length: int) -> list[str]:
-        """The usable days among the `length` that end with the newest usable one up to `until`."""
+        """The usable days among the `length` that end with the newest usable one up to `until`, less unripe ones."""
         usable = [day for day in self._events.days if day <= str(until or date.max) and self.usable(day)]
+        usable = [day for day in usable if self._events.ripe_rows(day)]
         return [
             day for day in usable if (date.fromisoformat(usable[-1]) - date.fromisoformat(day)).days < length
         ]

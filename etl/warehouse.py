@@ -41,6 +41,8 @@ class Warehouse:
             self.runs,
         ]
         self.models = path / "models"
+        self.history = path / "_history"
+        self.scratch = path / "_ingesting"
 
     def encoding_folder(self, encoding_id: str) -> Path:
         return self.vocabulary.path / f"encoding={encoding_id}"

@@ -7,6 +7,7 @@ from clickcross.features.errors import InputError, suggestion
 
 DAY = "dt"
 LABEL = "_label"
+WEIGHT = "_weight"
 TIME = "_time"
 FILE = "_file"
 ROW = "_row"
@@ -14,7 +15,7 @@ ORDER = "_order"
 ENCODING = "_encoding"
 
 # What identifies a row, in `events` and in `features` alike.
-STAMPS = (LABEL, TIME, FILE, ROW, ORDER)
+STAMPS = (LABEL, WEIGHT, TIME, FILE, ROW, ORDER)
 
 _UNSAFE = re.compile(r"\W|^_|^d(?=t$)", re.IGNORECASE)
 

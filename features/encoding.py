@@ -3,25 +3,47 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from clickcross.features import ragged
 from clickcross.features.errors import InputError, require_format
 from clickcross.features.hashing import absorb, hash_text, hash_texts
 from clickcross.features.kinds import Encoder
+from clickcross.features.kinds.pooled import Pooled
+from clickcross.features.ragged import Bag
+from clickcross.features.rows import Raw, Rows
 from clickcross.features.spec import Spec
-from clickcross.features.values import Distinct
 
 FORMAT = 1
 # The underscore hides it from Delta's vacuum, beside the Parquet file in the `vocabulary` table.
 SPEC_FILE = "_encoding.json"
 VOCABULARY_FILE = "vocabulary.parquet"
 VOCABULARY_SCHEMA = pa.schema([("feature", pa.string()), ("position", pa.int32()), ("value", pa.string())])
+
+# By its shape: int32 ids, float32 numbers with NaN for missing, or a bag.
+Field = np.ndarray | Bag
+
+
+class Encoded(NamedTuple):
+    # In the order of `Spec.fields`.
+    fields: dict[str, Field]
+    # How many values each feature's length cap took.
+    cut: dict[str, int]
+    # Each feature's texts that should have been numbers, and count as missing.
+    unreadable: dict[str, pa.Array]
+
+    def to_arrow(self) -> dict[str, pa.Array]:
+        return {
+            name: field.to_arrow() if isinstance(field, Bag) else pa.array(field, from_pandas=True)
+            for name, field in self.fields.items()
+        }
 
 
 class Encoding:
@@ -49,18 +71,40 @@ class Encoding:
     def encoders(self) -> dict[str, Encoder]:
         return {name: kind.encoder(self.vocabularies[name]) for name, kind in self.spec.features.items()}
 
-    def encode(self, columns: Mapping[str, pa.Array]) -> dict[str, np.ndarray]:
-        """Each field's int32 ids, from raw columns keyed as in `spec.columns`."""
-        ids = {}
+    def encode(self, raw: Raw) -> Encoded:
+        rows, spec, encoded = Rows(self.spec, raw), self.spec, Encoded({}, {}, {})
+        crossed = {member for cross in spec.crosses.values() for member in cross.of}
+        tokens, weights = {}, {}
         for name, encoder in self.encoders.items():
-            texts, codes = Distinct.of(columns[self.spec.column_of(name)])
-            ids[name] = encoder.ids_of(texts).take(codes)
-        for name, cross in self.spec.crosses.items():
-            states = np.full(len(ids[cross.of[0]]), hash_text(name))
-            for member in cross.of:
-                absorb(states, self.encoders[member].tokens.take(ids[member]))
-            ids[name] = (states % np.uint64(cross.buckets)).astype(np.int32)
-        return ids
+            feature, values = spec.features[name], rows.values(name)
+            if name in crossed or not encoder.numbers_of:
+                ids = encoder.ids_of(values.distinct)
+            if name in crossed:
+                tokens[name] = encoder.tokens_of(ids).take(values.codes)
+            if encoder.numbers_of:
+                encoded.fields[name] = (
+                    encoder.numbers_of(values.distinct).astype(np.float32).take(values.codes)
+                )
+            elif values.offsets is not None and isinstance(feature, Pooled):
+                weights[name] = feature.pooled_weights(values)
+                encoded.fields[name] = Bag(values.offsets, ids.take(values.codes), _single(weights[name]))
+            else:
+                encoded.fields[name] = ids.take(values.codes)
+            if values.cut:
+                encoded.cut[name] = values.cut
+            if len(values.unreadable):
+                encoded.unreadable[name] = values.unreadable
+        for name, cross in spec.crosses.items():
+            offsets, picks = ragged.combinations([rows.values(member).offsets for member in cross.of])
+            picked = list(zip(cross.of, picks, strict=True))
+            states = np.full(len(tokens[cross.of[0]]) if offsets is None else offsets[-1], hash_text(name))
+            for member, pick in picked:
+                absorb(states, tokens[member][pick])
+            encoded.fields[name] = ids = (states % np.uint64(cross.buckets)).astype(np.int32)
+            if offsets is not None:
+                factors = [weights[member][pick] for member, pick in picked if member in weights]
+                encoded.fields[name] = Bag(offsets, ids, _single(np.prod(factors, axis=0)))
+        return encoded
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -71,6 +115,16 @@ class Encoding:
         pq.write_table(pa.concat_tables(parts), folder / VOCABULARY_FILE, use_dictionary=["feature"])
         described = {"format": FORMAT, "id": self.id, "spec": self._stored_spec}
         (folder / SPEC_FILE).write_text(json.dumps(described, indent=2, ensure_ascii=False), encoding="utf-8")
+
+    @staticmethod
+    def stored_spec(folder: Path) -> Spec:
+        return Spec.model_validate(json.loads((folder / SPEC_FILE).read_bytes())["spec"])
+
+    @staticmethod
+    @lru_cache(maxsize=1)
+    def load_cached(folder: Path) -> "Encoding":
+        """Spark reuses its Python workers, so each loads an encoding once."""
+        return Encoding.load(folder)
 
     @classmethod
     def load(cls, folder: Path) -> "Encoding":
@@ -88,3 +142,7 @@ class Encoding:
         if encoding.id != described["id"]:
             raise InputError(f"The encoding in {folder} is damaged: its files do not match its id.")
         return encoding
+
+
+def _single(weights: np.ndarray) -> np.ndarray:
+    return weights.clip(-1e30, 1e30).astype(np.float32)

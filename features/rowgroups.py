@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clickcross.features.columns import FILE, ORDER, ROW, name_key
+from clickcross.features.order import ALL_ORDERS
 from clickcross.features.values import column_of
 
 
@@ -17,18 +18,22 @@ class RowGroup(NamedTuple):
     rows: int
     lowest_order: int
     highest_order: int
+    bytes: int
 
     def read(
-        self, columns: Sequence[str], coded: Sequence[str] = (), from_order: int = 0
+        self, columns: Sequence[str], coded: Sequence[str] = (), orders: range = ALL_ORDERS
     ) -> dict[str, pa.Array]:
-        """`columns` plainly and `coded` as dictionaries. A column that the file lacks is all null."""
-        if from_order > self.lowest_order:
+        """`columns` plainly and `coded` as dictionaries, unless nested. A column that the file lacks is all null."""
+        if self.lowest_order not in orders or self.highest_order not in orders:
             read = self.read([*columns, ORDER], coded)
-            newer = read[ORDER].to_numpy() >= from_order
-            return {name: column.filter(newer) for name, column in read.items()}
-        metadata, present = _footer(self.path)
+            own = read[ORDER].to_numpy()
+            return {
+                name: column.filter((own >= orders.start) & (own < orders.stop))
+                for name, column in read.items()
+            }
+        metadata, present, leaves = _footer(self.path)
         found = {name: present.get(name_key(name)) for name in [*columns, *coded]}
-        dictionaries = [found[name] for name in coded if found[name]]
+        dictionaries = [found[name] for name in coded if found[name] in leaves]
         with pq.ParquetFile(self.path, metadata=metadata, read_dictionary=dictionaries) as file:
             table = file.read_row_group(self.position, set(filter(None, found.values())), use_threads=False)
         return {
@@ -38,10 +43,11 @@ class RowGroup(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _footer(path: str) -> tuple[pq.FileMetaData, dict[str, str]]:
+def _footer(path: str) -> tuple[pq.FileMetaData, dict[str, str], set[str]]:
     """A table's files never change, and a wide file's footer takes longer to parse than a column to read."""
     metadata = pq.read_metadata(path)
-    return metadata, {name_key(name): name for name in metadata.schema.to_arrow_schema().names}
+    names = {name_key(name): name for name in metadata.schema.to_arrow_schema().names}
+    return metadata, names, {column.path for column in metadata.schema}
 
 
 def row_groups(paths: Iterable[str]) -> list[RowGroup]:
@@ -57,5 +63,10 @@ def row_groups(paths: Iterable[str]) -> list[RowGroup]:
                     group.column(leaves.index(name)).statistics for name in (FILE, ROW, ORDER)
                 )
                 place = (file.min, file.max, row.min)
-                placed.append((place, RowGroup(path, position, group.num_rows, order.min, order.max)))
+                placed.append(
+                    (
+                        place,
+                        RowGroup(path, position, group.num_rows, order.min, order.max, group.total_byte_size),
+                    )
+                )
     return [group for _, group in sorted(placed)]

@@ -16,6 +16,7 @@ EPOCH_UNITS = {"epoch_s": 1e6, "epoch_ms": 1e3, "epoch_us": 1.0, "epoch_ns": 1e-
 CLOCKS = (" %H:%M:%S%.f", " %H:%M:%S%.f%#z", " %H:%M", " %H:%M%#z", "", " %I:%M:%S %p", " %I:%M %p")
 CALENDARS = {"iso": "%Y-%m-%d", "day_first": "%d-%m-%Y", "month_first": "%m-%d-%Y"}
 DIGIT_PATTERNS = {"%Y%m%d": 8, "%y%m%d%H": 8, "%Y%m%d%H": 10, "%Y%m%d%H%M": 12, "%Y%m%d%H%M%S": 14}
+MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 NAMED_FORMATS = [*CALENDARS, *EPOCH_UNITS]
 
 
@@ -33,15 +34,35 @@ def parse_times(texts: pa.Array, time_format: str, timezone: str) -> pl.Series:
     return _strptime(trimmed, time_format, timezone)
 
 
+def read_times(texts: pa.Array, time_format: str, timezone: str) -> pl.Series:
+    """ISO cannot be mistaken, and is how typed times are spelled, so it is read under any format."""
+    times = parse_times(texts, time_format, timezone)
+    if time_format == "iso" or times.null_count() == texts.null_count:
+        return times
+    iso = parse_times(texts, "iso", timezone)
+    return times.fill_null(iso.set((iso < EARLIEST).fill_null(True), None))
+
+
 def _parse_calendar(texts: pl.Series, calendar: str, timezone: str) -> pl.Series:
     times = _strptime(texts, calendar + CLOCKS[0], timezone)
     if times.null_count() > texts.null_count():
+        texts = _without_month_names(texts) if calendar == CALENDARS["iso"] else texts
         texts = texts.str.replace(r"^(\d+)[-/.](\d+)[-/.](\d+)[Tt]?", "$1-$2-$3 ").str.strip_chars()
         texts = texts.str.replace(r"\s*(?i:UTC|GMT|Z)$", "+00")
     for clock in CLOCKS:
         if times.null_count() > texts.null_count():
             times = times.fill_null(_strptime(texts, calendar + clock, timezone))
     return times
+
+
+def _without_month_names(texts: pl.Series) -> pl.Series:
+    """25 Apr 2022 and April 25, 2022 become 2022-04-25."""
+    month = f"(?i:({'|'.join(MONTHS)})[a-z]*\\.?)"
+    texts = texts.str.replace(rf"^(?:[A-Za-z]+, )?(\d\d?)[-. ]+{month}[-, ]+(\d{{4}}),?", "$3-$2-$1")
+    texts = texts.str.replace(rf"^(?:[A-Za-z]+, )?{month} (\d\d?),? (\d{{4}}),?", "$3-$1-$2")
+    numbers = [f"{number:02}" for number in range(1, 13)]
+    texts = texts.str.replace_many(MONTHS, numbers, ascii_case_insensitive=True)
+    return texts.str.replace(r"^(\d{4}-\d\d-\d\d?) +", "${1}T")
 
 
 def _strptime(texts: pl.Series, pattern: str, timezone: str) -> pl.Series:
@@ -54,15 +75,15 @@ def _strptime(texts: pl.Series, pattern: str, timezone: str) -> pl.Series:
     return times.dt.convert_time_zone("UTC")
 
 
-def is_plausible(times: pl.Series) -> pl.Series:
-    return times.is_between(EARLIEST, datetime.now(UTC) + CLOCK_SKEW).fill_null(False)
+def is_plausible(times: pl.Series, ahead: timedelta = CLOCK_SKEW) -> pl.Series:
+    return times.is_between(EARLIEST, datetime.now(UTC) + ahead).fill_null(False)
 
 
-def detect_time_format(texts: pa.Array, timezone: str, where: str) -> str:
+def detect_time_format(texts: pa.Array, timezone: str, where: str, ahead: timedelta = CLOCK_SKEW) -> str:
     """The one format that reads these times; where two do and disagree, the user must choose."""
     sample = texts.drop_null().unique()
     readings = {name: parse_times(sample, name, timezone) for name in [*NAMED_FORMATS, *DIGIT_PATTERNS]}
-    fits = {name: int(is_plausible(times).sum()) for name, times in readings.items()}
+    fits = {name: int(is_plausible(times, ahead).sum()) for name, times in readings.items()}
     most = max(fits.values())
     best = [name for name, count in fits.items() if count == most]
     example = f"such as {sample[0].as_py()!r}" if len(sample) else "which are all empty"

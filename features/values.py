@@ -1,38 +1,78 @@
-"""From a raw column to ids and numbers. Every value passes through text, so its file's type cannot matter."""
+"""From a raw column to its distinct values. Each passes through text, so its file's type cannot matter."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from clickcross.features import ragged
 from clickcross.features.errors import InputError
 
 BOOLEANS = ["True", "TRUE", "False", "FALSE"]
-NO_NUMBER = ["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]
+NO_TEXTS = pa.array([], pa.string())
+
+
+@dataclass(frozen=True)
+class Values:
+    """A feature's values in some rows, coded so that each is parsed once: item i is `distinct[codes[i]]`."""
+
+    distinct: pa.Array
+    codes: np.ndarray
+    # Where rows hold several items. A row with none holds one that is missing.
+    offsets: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    # Each occurrence of a text that should have been a number, and how many items a length cap took.
+    unreadable: pa.Array = field(default_factory=lambda: NO_TEXTS)
+    cut: int = 0
+
+    @classmethod
+    def of(cls, column: pa.Array) -> "Values":
+        """The column's texts."""
+        # A slice of a column comes with the whole column's dictionary.
+        is_coded = pa.types.is_dictionary(column.type) and len(column.dictionary) <= 2 * len(column)
+        coded = column if is_coded else as_text(column).dictionary_encode()
+        texts = pa.concat_arrays([as_text(coded.dictionary), pa.nulls(1, pa.string())])
+        return cls(texts, coded.indices.cast(pa.int32()).fill_null(len(texts) - 1).to_numpy())
+
+    @classmethod
+    def of_numbers(cls, numbers: np.ndarray, unreadable: pa.Array = NO_TEXTS) -> "Values":
+        """One for each row; NaN is missing."""
+        return cls(pa.array(numbers, pa.float64()), np.arange(len(numbers)), unreadable=unreadable)
 
 
 def column_of(values: Any) -> pa.Array:
     """An Arrow array from a data frame's column or a list, even one that mixes numbers and text."""
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable | pa.Array | pa.ChunkedArray):
-        raise InputError(f"A column must be a list of values, not {values!r}. Put a single record in a list.")
-    try:
-        column = (
-            values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
-        )
-    except (pa.ArrowException, OverflowError):
-        return pa.concat_arrays([_cell_as_text(value) for value in values])
-    if isinstance(column, pa.ChunkedArray):
+    if isinstance(values, pa.ChunkedArray):
         # Combining copies even a single chunk.
-        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    return column
+        return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    if isinstance(values, pa.Array):
+        return values
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise InputError(f"A column must be a list of values, not {values!r}. Put a single record in a list.")
+    if hasattr(values, "to_arrow"):
+        return column_of(values.to_arrow())
+    # Arrow would give every row a place for every key of the others.
+    if not isinstance(next((value for value in values if value is not None), None), Mapping):
+        try:
+            return column_of(pa.array(values, from_pandas=True))
+        except (pa.ArrowException, OverflowError):
+            pass
+    return pa.concat_arrays([_cell_as_text(value) for value in values])
 
 
 def _cell_as_text(value: object) -> pa.Array:
+    if isinstance(value, Mapping | list | tuple | np.ndarray):
+        return pa.array([as_json(value)])
     # Arrow has no integers beyond 64 bits.
     return as_text(pa.array([str(value) if type(value) is int else value], from_pandas=True))
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=lambda odd: getattr(odd, "tolist", odd.__str__)())
 
 
 def as_text(column: pa.Array) -> pa.Array:
@@ -48,15 +88,32 @@ def as_text(column: pa.Array) -> pa.Array:
         return pa.array(
             [None if raw is None else _bytes_as_text(raw) for raw in column.tolist()], pa.string()
         )
+    if is_list(kind):
+        offsets = pa.array(ragged.offsets_in(column), pa.int32())
+        return pa.ListArray.from_arrays(offsets, as_text(column.flatten()), mask=column.is_null())
+    if pa.types.is_map(kind):
+        entries = entries_of(column)
+        offsets = pa.array(ragged.offsets_in(entries), pa.int32())
+        keys, items = map(as_text, entries.flatten().flatten())
+        return pa.MapArray.from_arrays(offsets, keys.fill_null(""), items, mask=column.is_null())
     return column.cast(text_type(kind))
+
+
+def entries_of(maps: pa.Array) -> pa.Array:
+    """Maps as lists of key and value."""
+    return maps.cast(pa.list_(pa.struct([maps.type.key_field, maps.type.item_field])))
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_nested(kind) and not (pa.types.is_map(kind) or pa.types.is_struct(kind))
 
 
 def text_type(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_map(kind):
         return pa.map_(pa.string(), text_type(kind.item_type))
     if pa.types.is_struct(kind):
-        return pa.struct([(field.name, text_type(field.type)) for field in kind])
-    return pa.list_(text_type(kind.value_type)) if pa.types.is_nested(kind) else pa.string()
+        return pa.struct([(part.name, text_type(part.type)) for part in kind])
+    return pa.list_(text_type(kind.value_type)) if is_list(kind) else pa.string()
 
 
 def _floats_as_text(column: pa.Array) -> pa.Array:
@@ -73,34 +130,20 @@ def _bytes_as_text(raw: bytes) -> str:
     return raw.decode(errors="backslashreplace")
 
 
-class Distinct(NamedTuple):
-    """A column as its distinct texts, so that each is parsed once: row i holds `texts[codes[i]]`."""
-
-    texts: pa.Array
-    codes: np.ndarray
-
-    @classmethod
-    def of(cls, column: pa.Array) -> "Distinct":
-        coded = column if pa.types.is_dictionary(column.type) else as_text(column).dictionary_encode()
-        texts = pa.concat_arrays([as_text(coded.dictionary), pa.nulls(1, pa.string())])
-        return cls(texts, coded.indices.cast(pa.int32()).fill_null(len(texts) - 1).to_numpy())
+def bytes_of(texts: pa.Array) -> bytes:
+    """All the texts end to end. Searching this spares most columns a slower rewrite."""
+    return texts.buffers()[2].to_pybytes() if len(texts) else b""
 
 
 def canonical_ids(texts: pa.Array) -> pa.Array:
-    """One spelling per id: 7, " 7" and 7.0 agree, 007 stays whole, and an empty text is missing."""
+    """One spelling per id: 7, " 7", 7.0 and 7,0 agree, 007 stays whole, and an empty text is missing."""
     ids = pc.utf8_trim_whitespace(texts)
-    # The byte searches spare most columns the slower rewrites.
-    raw = ids.buffers()[2].to_pybytes() if len(ids) else b""
-    if b"." in raw:
-        ids = pc.replace_substring_regex(ids, r"^(-?\d+)\.0+$", r"\1")
+    raw = bytes_of(ids)
+    if b"." in raw or b"," in raw:
+        ids = pc.replace_substring_regex(ids, r"^(-?\d+)(?:\.0+|,00?)$", r"\1")
+    if b"," in raw:
+        grouped = pc.match_substring_regex(ids, r"^-?[1-9]\d{0,2}(,\d{3})+$")
+        ids = pc.if_else(grouped, pc.replace_substring(ids, ",", ""), ids)
     if b"T" in raw or b"F" in raw:
         ids = pc.if_else(pc.is_in(ids, pa.array(BOOLEANS)), pc.ascii_lower(ids), ids)
     return pc.if_else(pc.equal(pc.binary_length(ids), 0), pa.scalar(None, pa.string()), ids)
-
-
-def parse_numbers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers, NaN where there is none; and which texts are neither a number nor a word for missing."""
-    trimmed = pl.Series(texts).str.strip_chars()
-    numbers = trimmed.cast(pl.Float64, strict=False)
-    unreadable = numbers.is_null() & ~trimmed.str.to_lowercase().is_in(NO_NUMBER).fill_null(True)
-    return numbers.fill_null(np.nan).to_numpy(), unreadable.to_numpy()

@@ -33,7 +33,7 @@ def plan_backfill(
     """What `backfill` would do. Nothing is written."""
     config = load_config(config)
     warehouse = config.open_warehouse()
-    return plan_days(config, warehouse, Events(warehouse), _span(first, last), force)
+    return plan_days(config, warehouse, Events(warehouse, config.source), _span(first, last), force)
 
 
 def backfill(
@@ -43,7 +43,7 @@ def backfill(
     config, span = load_config(config), _span(first, last)
     with leased(config) as warehouse:
         ingested = ingest_span(config, warehouse, span, force)
-        events, seconds = Events(warehouse), dict(ingested.seconds)
+        events, seconds = Events(warehouse, config.source), dict(ingested.seconds)
         asked = [day for day in events.days if span.holds(day)]
         if not asked:
             raise InputError(f"There are no logs from {span.first} to {span.last}.")

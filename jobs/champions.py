@@ -10,7 +10,9 @@ import pyarrow as pa
 from clickcross.etl.events import Events
 from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
-from clickcross.jobs.config import ConfigLike, load_config
+from clickcross.features.encoding import Encoding
+from clickcross.jobs.config import Config, ConfigLike, load_config
+from clickcross.jobs.serving import refresh_history
 from clickcross.jobs.training_plan import tainted_days
 from clickcross.jobs.writing import leased
 from clickcross.train.bundle import Manifest
@@ -69,21 +71,23 @@ def models(config: ConfigLike = "clickcross.yaml") -> Models:
 
 def promote(config: ConfigLike = "clickcross.yaml", *, model: str | None = None) -> Champion:
     """Makes a model the champion and releases any hold. By default: the newest since the champion that passed."""
-    with leased(load_config(config)) as warehouse:
+    config = load_config(config)
+    with leased(config) as warehouse:
         registry = Registry(warehouse.models)
-        registry.promote(model or _next_in_line(warehouse, registry))
-        return _champion(registry)
+        registry.promote(model or _next_in_line(config, warehouse, registry))
+        return _served(config, warehouse, registry)
 
 
 def rollback(config: ConfigLike = "clickcross.yaml") -> Champion:
     """Brings back the champion before this one. No run promotes until `promote` releases the hold."""
-    warehouse = load_config(config).open_warehouse()
+    config = load_config(config)
+    warehouse = config.open_warehouse()
     with warehouse.lease():
         registry = Registry(warehouse.models)
         # If a killed rollback has just been finished, this command is its rerun.
         if not (registry.settle() and registry.reign().held):
             registry.rollback()
-        return _champion(registry)
+        return _served(config, warehouse, registry)
 
 
 def record_runs(warehouse: Warehouse) -> None:
@@ -96,8 +100,15 @@ def record_runs(warehouse: Warehouse) -> None:
         warehouse.runs.replace(pa.Table.from_pylist(rows, RUNS_SCHEMA), {"models": [*listed, *new]})
 
 
-def _next_in_line(warehouse: Warehouse, registry: Registry) -> str:
-    events, reign = Events(warehouse), registry.reign()
+def _served(config: Config, warehouse: Warehouse, registry: Registry) -> Champion:
+    """The champion has moved already, so that nothing here can hold up a rollback."""
+    if Encoding.stored_spec(registry.folder()).histories:
+        refresh_history(warehouse, Events(warehouse, config.source), registry.folder(), None)
+    return _champion(registry)
+
+
+def _next_in_line(config: Config, warehouse: Warehouse, registry: Registry) -> str:
+    events, reign = Events(warehouse, config.source), registry.reign()
     verdicts = Verdicts(warehouse, events)
     for manifest in reversed(registry.manifests()):
         sound = (

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from clickcross.etl.count import Counts
 from clickcross.etl.events import Events
+from clickcross.etl.history import Histories
 from clickcross.etl.verdicts import State, Verdict, Verdicts
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.errors import NeedsAttention
+from clickcross.features.errors import InputError, NeedsAttention
 from clickcross.features.fingerprint import fingerprint
 from clickcross.features.health import (
     BASELINE_DAYS,
@@ -44,7 +45,7 @@ class Checked:
 
 class Checker:
     def __init__(self, config: Config, warehouse: Warehouse, events: Events) -> None:
-        self._config, self._events = config, events
+        self._config, self._warehouse, self._events = config, warehouse, events
         self._counts, self._verdicts = Counts(warehouse, events, config.spec), Verdicts(warehouse, events)
         self._registry = Registry(warehouse.models)
         self._champion = self._registry.champion_manifest()
@@ -68,8 +69,13 @@ class Checker:
                 self._verdicts.save()
             judged.update(due)
         verdicts = {day: self._verdicts.of(day) for day in sorted(judged)}
+        if not verdicts:
+            raise InputError(
+                "Every row's clicks may still arrive: the logs are shorter than source.label_delay."
+            )
         self._stop_if_failed(verdicts, window)
         left_out = {day: str(verdict) for day, verdict in verdicts.items() if day not in window}
+        left_out |= dict.fromkeys(self._unripe(until), "its clicks may still arrive")
         return Checked(window, sorted(counted), left_out, seconds)
 
     def _candidates(self, until: date | None) -> list[str]:
@@ -81,7 +87,14 @@ class Checker:
         }
         if until and (self._config.source.time or self._path_dates):
             days.add(str(until))
-        return sorted(day for day in days if until is None or day <= str(until))
+        return sorted(day for day in days - {*self._unripe(until)} if day <= str(until or date.max))
+
+    def _unripe(self, until: date | None) -> list[str]:
+        return [
+            day
+            for day in self._events.days
+            if day <= str(until or date.max) and not self._events.ripe_rows(day)
+        ]
 
     def _stop_if_failed(self, verdicts: dict[str, Verdict], window: list[str]) -> None:
         over = [(day, verdict) for day, verdict in verdicts.items() if verdict.state != "open"]
@@ -148,7 +161,7 @@ class Checker:
         for name, columns in self._counts.summaries([*history, day]).items():
             one = self._events.day(name)
             stats[name] = DayStats(
-                one.rows, one.clicks, one.hours, one.rejected / max(one.rows + one.rejected, 1), columns
+                one.rows, one.clicks, one.total.hours, one.rejected / max(one.rows + one.rejected, 1), columns
             )
         findings = check_day(
             stats[day], baseline_of(stats[day], [stats[past] for past in history], settings), settings
@@ -165,11 +178,17 @@ class Checker:
             return []
         if champion.source.meaning() != self._config.source.meaning():
             return []
-        from clickcross.jobs.judging import logits_on
+        from clickcross.jobs.judging import scored_events
         from clickcross.train.metrics import auc_error, metrics_of
 
-        labels, logits = logits_on(self._events.sample(day, SCORED_ROWS, self._scorer.columns), self._scorer)
-        auc = metrics_of(logits, labels)["auc"]
+        spec = self._scorer.encoding.spec
+        history = Histories(self._warehouse, self._events, self._verdicts, spec).files(
+            self._registry.folder(), [day]
+        )
+        logits, labels, weights = scored_events(
+            self._events.sample(day, SCORED_ROWS, spec), self._scorer, history
+        )
+        auc = metrics_of(logits, labels, weights)["auc"]
         expected = champion.gate.metrics["auc"] - 2 * auc_error(
             champion.rows["holdout"], champion.holdout_clicks
         )

@@ -43,7 +43,8 @@ def gc(config: ConfigLike = "clickcross.yaml") -> Collected:
         upkeep.drop_encodings(warehouse, encodings)
 
         dead = [*registry.path.glob(".draft-*"), *warehouse.vocabulary.path.glob(".draft-*")]
-        dead += [work for work in registry.work_path.glob("*") if upkeep.is_older(work, retention)]
+        caches = [*registry.work_path.glob("*"), *warehouse.history.glob("*")]
+        dead += [work for work in caches if upkeep.is_older(work, retention)]
         for table in warehouse.tables:
             pinned = {
                 one.delta_versions[table.path.name] for one in kept if table.path.name in one.delta_versions

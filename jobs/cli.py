@@ -90,7 +90,7 @@ def demo(
 
 @app.command()
 def init(
-    logs: Annotated[str, Argument(help="A file, folder or quoted glob; it may hold {date}.")],
+    logs: Annotated[str, Argument(help="A file, folder, Delta table or quoted glob; it may hold {date}.")],
     label: Annotated[str, Option(metavar="COL", help="The column that says whether there was a click.")],
     time: Annotated[str | None, Option(metavar="COL", help="The column with the impression's time.")] = None,
     timezone: Annotated[str, Option(metavar="TZ", help="Where a day begins, such as Asia/Shanghai.")] = "UTC",
@@ -98,6 +98,7 @@ def init(
     header: Annotated[bool, Option(help="Without a header the columns are named c0, c1, ...")] = True,
     time_format: Annotated[str | None, Option(metavar="FORMAT", help="Needed only where ambiguous.")] = None,
     encoding: Annotated[str, Option(metavar="NAME", help="The text encoding of the logs.")] = "utf-8",
+    decimal: Annotated[str | None, Option(metavar=".|,", help="Needed only where ambiguous.")] = None,
     force: Annotated[bool, Option("--force", help="Replace an existing config.")] = False,
     config: ConfigFile = DEFAULT_CONFIG,
     as_json: Json = False,
@@ -114,6 +115,7 @@ def init(
             header=header,
             time_format=time_format,
             encoding=encoding,
+            decimal=decimal,
             config=config,
             force=force,
         ),

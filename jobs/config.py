@@ -13,13 +13,14 @@ from clickcross.etl.arrival import Arrival
 from clickcross.etl.cut import Holdout
 from clickcross.etl.discovery import SourcePath
 from clickcross.etl.ingest_plan import Logs
+from clickcross.etl.side_tables import SideTables
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.columns import find_column
 from clickcross.features.errors import InputError, require_format, suggestion
 from clickcross.features.health import CheckSettings
-from clickcross.features.settings import Duration, Settings
+from clickcross.features.settings import Duration, Settings, as_timedelta
 from clickcross.features.source import Source
-from clickcross.features.spec import Spec
+from clickcross.features.spec import Definitions, Spec
 from clickcross.train.settings import GateSettings, ModelSettings, RetrainSettings, TrainSettings
 
 FORMAT = 1
@@ -32,7 +33,7 @@ class Freshness(Settings):
     champion: Duration = "3d"
 
 
-class Config(Spec):
+class Config(Definitions):
     format: int = FORMAT
     warehouse: str = "./warehouse"
     source: Source
@@ -53,27 +54,37 @@ class Config(Spec):
     def _consistent_sections(self) -> Self:
         if find_column(self.source.label, self.columns):
             raise ValueError(f"the label {self.source.label!r} cannot be a feature too.")
+        for name, feature in self.features.items():
+            if feature.needs_time and not self.source.time:
+                raise ValueError(f"the feature {name!r} needs source.time.")
+        for name, history in self.histories.items():
+            if history.lag <= (days := as_timedelta(self.source.label_delay).days):
+                raise ValueError(
+                    f"{name!r} needs a lag of over {days}, as source.label_delay is that many days."
+                )
         for side, names in (("wide", self.model.wide), ("deep", self.model.deep)):
             for name in names or ():
                 if name not in self.fields:
                     raise ValueError(
                         f"model.{side}: {name!r} is no feature or cross. {suggestion(name, self.fields)}"
                     )
-        for where, path in (("warehouse", self.warehouse), ("source.path", self.source.path)):
+        tables = [(f"source.tables.{name}", table.path) for name, table in self.source.tables.items()]
+        for where, path in (("warehouse", self.warehouse), ("source.path", self.source.path), *tables):
             if "://" in path:
                 raise ValueError(f"{where}: {path!r} is a URL, and only local paths are supported.")
         return self
 
     @property
     def spec(self) -> Spec:
-        return Spec(features=self.features, crosses=self.crosses)
+        return Spec.of(self, self.source.timezone)
 
     def open_warehouse(self) -> Warehouse:
         return Warehouse((self._base / Path(self.warehouse).expanduser()).resolve())
 
     @property
     def logs(self) -> Logs:
-        return Logs(self.source, SourcePath(self.source.path, self._base), self.arrival, self.columns)
+        path, tables = SourcePath(self.source.path, self._base), SideTables(self.source, self._base)
+        return Logs(self.source, path, tables, self.arrival, self.columns)
 
     def today(self) -> str:
         return str(datetime.now(ZoneInfo(self.source.timezone)).date())

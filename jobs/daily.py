@@ -8,6 +8,7 @@ from pathlib import Path
 from clickcross.etl.encode import Features
 from clickcross.etl.events import Events
 from clickcross.etl.fit import Fitted, current_encoding, fit
+from clickcross.etl.history import Histories
 from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.errors import NeedsAttention
@@ -16,6 +17,7 @@ from clickcross.features.progress import timed
 from clickcross.jobs.champions import record_runs
 from clickcross.jobs.checking import Checker
 from clickcross.jobs.config import Config
+from clickcross.jobs.serving import refresh_history
 from clickcross.jobs.training_plan import ASKED_FOR, Planner, settings_fingerprint
 from clickcross.train.bundle import Manifest
 from clickcross.train.registry import Registry
@@ -32,6 +34,8 @@ class FeaturesResult:
     # The days that needed each stage.
     counted: list[str]
     encoded: list[str]
+    # How many of the window's values each feature's length cap took.
+    cut_values: dict[str, int]
     seconds: dict[str, float]
 
 
@@ -68,11 +72,16 @@ class DailyRun:
         self, config: Config, warehouse: Warehouse, until: date | None, full: bool, refit: bool
     ) -> None:
         self._config, self._warehouse, self._registry = config, warehouse, Registry(warehouse.models)
-        self._events = events = Events(warehouse)
+        self._events = events = Events(warehouse, config.source)
+        self._until = until
         events.require_rows(until)
         checked = Checker(config, warehouse, events).check(until)
         self._seconds, self.training_seconds = dict(checked.seconds), {"train": 0.0}
         champion = self._registry.champion_manifest()
+        if champion:
+            # Before anything else can fail: the champion may have to serve another day.
+            with timed(self._seconds, "encode"):
+                refresh_history(warehouse, events, self._registry.folder(), until)
         self._planner = Planner(config, events, Verdicts(warehouse, events), checked.window, champion)
         self._idle = None if self._planner.why_due(full) else self._planner.why_idle()
         with timed(self._seconds, "fit"):
@@ -86,7 +95,7 @@ class DailyRun:
             self._idle = None
         self._training = self._planner.training(self._fitted.boundaries, ASKED_FOR if full else None)
         self.features = FeaturesResult(
-            self._fitted.id, checked.window, checked.left_out, checked.counted, [], self._seconds
+            self._fitted.id, checked.window, checked.left_out, checked.counted, [], {}, self._seconds
         )
         self._encode()
 
@@ -129,11 +138,18 @@ class DailyRun:
             self.features.encoded.extend(
                 features.update(self._fitted.id, self._planner.window, about_to_read)
             )
+            self.features.cut_values.update(features.cut_values(self._planner.window))
 
     def _model_id(self) -> str:
         """A hash of all that decides the model and its verdict, so the same run twice trains once."""
         window, champion = self._planner.window, self._planner.champion
-        days = {day: self._events.days[day].fingerprint for day in window}
+        histories = Histories(
+            self._warehouse, self._events, Verdicts(self._warehouse, self._events), self._config.spec
+        )
+        days = {
+            day: (self._events.days[day].fingerprint, histories.basis(day), self._events.ripe_rows(day))
+            for day in window
+        }
         inputs = (
             self._fitted.id,
             days,
@@ -152,7 +168,13 @@ class DailyRun:
                 from clickcross.jobs.training import train_challenger
 
                 train_challenger(
-                    self._warehouse, self._events, self._planner, self._training, self._fitted, model_id
+                    self._warehouse,
+                    self._events,
+                    self._planner,
+                    self._training,
+                    self._fitted,
+                    model_id,
+                    self._until,
                 )
             record_runs(self._warehouse)
         return Manifest.load(self._registry.folder(model_id)), is_new
@@ -176,6 +198,7 @@ class DailyRun:
                 "%s passed the gate, but a rollback holds. `clickcross promote` releases it.", challenger.id
             )
         else:
+            refresh_history(self._warehouse, self._events, self._registry.folder(challenger.id), self._until)
             self._registry.promote(challenger.id)
 
     def _result(self, manifest: Manifest, trained: bool, mode: str, why: str) -> Trained:

@@ -42,6 +42,9 @@ def day_arrived(config: ConfigLike = "clickcross.yaml", *, day: DateLike) -> Arr
     ]
     for name, why in logs.arrival.waiting(own).items():
         return Arrived(str(date), False, f"{name} is not complete: {why}")
+    for name, side in logs.tables.on(date).items() if own else ():
+        if not side.files:
+            return Arrived(str(date), False, f"the table {name!r} has no file for it")
     if own:
         return Arrived(str(date), True, f"its logs are there, such as {own[0].name}")
     if any(
@@ -55,7 +58,7 @@ def check_days(config: ConfigLike = "clickcross.yaml", *, date: DateLike | None 
     """Counts and checks the window that ends at `date`, and stops if its newest day fails."""
     config, until = load_config(config), None if date is None else as_date(date)
     with leased(config) as warehouse:
-        events = Events(warehouse)
+        events = Events(warehouse, config.source)
         events.require_rows(until)
         return Checker(config, warehouse, events).check(until)
 
@@ -71,13 +74,14 @@ def skip_day(config: ConfigLike = "clickcross.yaml", *, day: DateLike) -> Decide
 
 
 def _decide(config: ConfigLike, day: str, state: State) -> Decided:
-    with leased(load_config(config)) as warehouse:
-        events = Events(warehouse)
+    config = load_config(config)
+    with leased(config) as warehouse:
+        events = Events(warehouse, config.source)
         verdicts = Verdicts(warehouse, events)
         if day not in events.days and (state == "accepted" or day not in verdicts.days()):
             raise InputError(f"There are no events for {day}. `clickcross status` lists the days.")
         verdicts.set(
-            day, verdicts.of(day).model_copy(update={"state": state, "parts": list(events.day(day).parts)})
+            day, verdicts.of(day).model_copy(update={"state": state, "parts": events.day(day).parts()})
         )
         verdicts.save()
     return Decided(day, state)

@@ -55,7 +55,7 @@ def status(config: ConfigLike = "clickcross.yaml", *, check: bool = False) -> St
     """With `check`, stops if the data or the champion is too old."""
     config = load_config(config)
     warehouse = config.open_warehouse()
-    events, registry = Events(warehouse), Registry(warehouse.models)
+    events, registry = Events(warehouse, config.source), Registry(warehouse.models)
     verdicts, champion = Verdicts(warehouse, events), registry.champion_manifest()
     window = verdicts.window(None, config.train.window_days)
     problems = _problems(config, events, window, champion)

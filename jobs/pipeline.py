@@ -8,9 +8,11 @@ from clickcross.etl import ingest as ingestion
 from clickcross.etl.ingest_plan import Span
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.progress import timed
+from clickcross.features.values import NO_TEXTS
 from clickcross.jobs.config import Config, ConfigLike, DateLike, as_date, load_config
 from clickcross.jobs.daily import DailyRun, FeaturesResult, Trained
 from clickcross.jobs.writing import leased
+from clickcross.train.memory import require_room, table_bytes
 from clickcross.train.settings import require_backend
 
 
@@ -34,7 +36,7 @@ def ingest(
     config, until = load_config(config), _until(date)
     with leased(config) as warehouse:
         if retract:
-            return IngestResult(0, 0, 0, [], {}, ingestion.retract(warehouse, config.logs, retract))
+            return IngestResult(retracted=ingestion.retract(warehouse, config.logs, retract))
         return ingest_span(config, warehouse, Span(last=until))
 
 
@@ -96,6 +98,11 @@ def _with_options(config: ConfigLike, model: str | None, workers: int | None, ba
     options = {"model.name": model, "train.workers": workers, "train.backend": backend}
     config = load_config(config).with_values(options)
     require_backend(config.train.backend)
+    # The sizes that are known before any row is read, at the least that a row can take.
+    known = {name: feature.size(NO_TEXTS) for name, feature in config.features.items()}
+    known |= {name: cross.buckets for name, cross in config.crosses.items()}
+    used = known if config.model.wide is None else [*config.model.wide, *(config.model.deep or ())]
+    require_room({name: table_bytes(known[name], 1) for name in used}, config.train.workers)
     return config
 
 

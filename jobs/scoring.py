@@ -1,27 +1,31 @@
 """`score`: a file's rows, in order, with a column of click probabilities."""
 
+import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clickcross.features import progress
 from clickcross.features.columns import find_column
-from clickcross.features.counting import count_values, merge_counts
 from clickcross.features.errors import InputError
 from clickcross.features.files import atomically
+from clickcross.features.formats import open_log
+from clickcross.features.formats.base import COMPRESSIONS, LogFile, OnMalformed
+from clickcross.features.formats.folders import folder_values
 from clickcross.features.labels import SPELLINGS
-from clickcross.features.logfile import COMPRESSIONS, LogFile, OnMalformed
 from clickcross.features.values import as_text, canonical_ids
 from clickcross.jobs.config import ConfigLike, load_config
 from clickcross.train.bundle import MANIFEST_FILE
 from clickcross.train.registry import Registry
-from clickcross.train.scorer import Scorer
+from clickcross.train.scorer import Problems, Scorer
+
+logger = logging.getLogger(__name__)
 
 SCORE = "p_click"
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
@@ -43,7 +47,7 @@ def score(
     config: ConfigLike = "clickcross.yaml",
 ) -> Scored:
     """Scores with the champion, a model id, or a bundle's folder, which needs no config."""
-    file, out, rows, seconds = Path(file), Path(out), 0, dict[str, float]()
+    file, out, seconds = Path(file), Path(out), dict[str, float]()
     if out.resolve() == file.resolve() or out.is_dir():
         raise InputError(
             f"--out must name a new file, and {out} is {'a folder' if out.is_dir() else 'the input'}."
@@ -53,24 +57,17 @@ def score(
         log = _open(file, scorer)
         if find_column(SCORE, log.columns):
             raise InputError(f"{file} has a column {SCORE!r} already.")
-        spec = scorer.encoding.spec
-        # Counted as in training, so that a column of the wrong kind is refused here too.
-        counts = {name: merge_counts([]) for name, feature in spec.features.items() if feature.can_refuse}
+        problems = Problems()
         with _writer(out, log.schema.append(pa.field(SCORE, pa.float32()))) as write:
             for batch in log.batches(on_malformed=_refusal(file)):
-                columns = scorer.raw_columns(batch)
-                for name, so_far in counts.items():
-                    part = count_values(
-                        spec.features[name], columns[spec.column_of(name)], np.zeros(len(batch), int)
-                    )
-                    counts[name] = merge_counts([so_far, part])
-                write(batch.append_column(SCORE, pa.array(scorer.predict(columns))))
-                rows += batch.num_rows
-                progress.report("Scoring", rows, 0)
-            for name, counted in counts.items():
-                spec.features[name].check(counted, f"column {spec.column_of(name)!r} of {file}")
+                predicted = scorer.logits(scorer.raw(batch), problems).sigmoid().numpy()
+                write(batch.append_column(SCORE, pa.array(predicted)))
+                progress.report("Scoring", problems.rows, 0)
+            problems.require_few(str(file))
+        for name, values in problems.cut.items():
+            logger.warning("%s: %s values were past max_length, and are left out.", name, f"{values:,}")
         progress.report("Scoring", 1, 1)
-    return Scored(scorer.manifest.id, rows, out, seconds)
+    return Scored(scorer.manifest.id, problems.rows, out, seconds)
 
 
 def names_a_bundle(model: str | Path | None) -> bool:
@@ -93,9 +90,14 @@ def _refusal(file: Path) -> OnMalformed:
 def _open(file: Path, scorer: Scorer) -> LogFile:
     """Reads the file as the model's own logs were read."""
     source = scorer.manifest.source
-    log = LogFile.open(file, source, scorer.columns)
-    if log.layout and log.columns and not log.layout.skip:
-        log = _named_by_position(log, scorer.manifest.columns, source.label)
+    # The model reads what the SQL step made of the logs, and that has names.
+    log = open_log(file, source.model_copy(update={"header": True}) if source.sql else source, scorer.columns)
+    if log.is_positional:
+        placed = [name for name in scorer.manifest.columns if re.fullmatch(r"c\d+", name)]
+        log = _named_by_position(log, placed, source.label)
+    log = log.with_constants(
+        {name: value for name, value in folder_values(file).items() if find_column(name, scorer.columns)}
+    )
     for column in scorer.columns:
         log.require(column)
     return log
@@ -113,7 +115,7 @@ def _named_by_position(log: LogFile, trained_on: list[str], label: str) -> LogFi
             at < len(log.columns) and set(canonical_ids(first[at]).tolist()) <= SPELLINGS.keys()
         )
         if not looks_like_label:
-            return replace(log, schema=pa.schema([(name, pa.string()) for name in without_label]))
+            return replace(log, stored=pa.schema([(name, pa.string()) for name in without_label]))
     raise InputError(
         f"{log.path} has no header and {len(log.columns)} columns, but the model's had {len(trained_on)}, "
         f"and it is not clear which are which. Add a header line: {', '.join(trained_on[:3])}, ..."

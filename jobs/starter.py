@@ -6,19 +6,21 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import yaml
 from pydantic import ValidationError
 
 from clickcross.etl.discovery import SourceFile, SourcePath
-from clickcross.features.columns import LABEL, find_column, require_column
+from clickcross.etl.ingest_plan import merged_columns
+from clickcross.features.columns import find_column, require_column
 from clickcross.features.errors import InputError
 from clickcross.features.files import write_text
-from clickcross.features.logfile import LogFile
-from clickcross.features.profiling import Verdict, judge_column
+from clickcross.features.profiling import Verdict, judge_columns
+from clickcross.features.quantities import MARKS
 from clickcross.features.source import Source
-from clickcross.features.stamping import Stamper
+from clickcross.features.stamping import Rejections, Stamper
 from clickcross.features.times import EPOCH_UNITS
 from clickcross.jobs.config import FORMAT, explain
 
@@ -36,7 +38,7 @@ source:
 # Decided from a sample of {rows:,} rows. Not every leak can be seen in the data, so check that each
 # of these columns is known before the impression is shown.
 features:
-{features}
+{features}{clock}
 
 # A cross has one weight for each combination of its features, hashed into `buckets`.
 crosses:
@@ -54,8 +56,8 @@ train:
 class Initialized:
     config: Path
     rows_sampled: int
-    # Each feature's type, and why each other column was left out.
-    features: dict[str, str]
+    # Each feature's entry, and why each other column was left out.
+    features: dict[str, dict[str, Any]]
     left_out: dict[str, str]
 
 
@@ -69,15 +71,18 @@ def init(
     header: bool = True,
     time_format: str | None = None,
     encoding: str = "utf-8",
+    decimal: str | None = None,
     config: str | Path = "clickcross.yaml",
     force: bool = False,
 ) -> Initialized:
-    """Profiles the logs (a file, folder or glob) and writes a commented config."""
+    """Profiles the logs (a file, folder, glob or Delta table) and writes a commented config."""
     config, logs = Path(config), str(Path(logs).expanduser())
     if config.exists() and not force:
         raise InputError(
             f"{config} exists already. Pass --force to replace it, or name another file with -c."
         )
+    if decimal not in (None, *MARKS):
+        raise InputError(f"--decimal takes '.' or ',', not {decimal!r}.")
     options = {
         "time": time,
         "time_format": time_format,
@@ -91,52 +96,61 @@ def init(
     except ValidationError as error:
         raise InputError(explain(error)) from None
     where = SourcePath(logs, Path.cwd())
-    files = where.files(skip=config.parent / "warehouse")
+    files = where.files(skip=(config.parent / "warehouse").resolve())
     if not files:
         raise where.missing()
-    sample, labels, source = _sample(files, source)
+    sample, stamps, source = _sample(files, source)
 
-    named = {require_column(name, sample.column_names, logs): "excluded" for name in exclude}
-    roles = {find_column(name, sample.column_names) for name in (source.label, source.time) if name}
-    verdicts = {
-        name: Verdict(None, named[name])
-        if name in named
-        else judge_column(name, column.combine_chunks(), labels)
-        for name, column in zip(sample.column_names, sample.columns, strict=True)
-        if name not in roles
-    }
-    features = {name: verdict.kind for name, verdict in verdicts.items() if verdict.kind}
-    left_out = {name: verdict.why for name, verdict in verdicts.items() if not verdict.kind}
+    excluded = [require_column(name, sample.column_names, logs) for name in exclude]
+    roles = [find_column(name, sample.column_names) for name in source.roles]
+    columns = [
+        (name, sample[name].combine_chunks())
+        for name in sample.column_names
+        if name not in [*roles, *excluded]
+    ]
+    verdicts = judge_columns(columns, stamps, source.timezone, decimal)
+    verdicts |= {name: Verdict(None, "excluded") for name in excluded if name not in roles}
+    features = {name: verdict.feature for name, verdict in verdicts.items() if verdict.feature}
+    left_out = {name: verdict.why for name, verdict in verdicts.items() if not verdict.feature}
     if not features:
         reasons = "; ".join(f"{name}: {why}" for name, why in left_out.items())
         raise InputError(f"{logs} has no column that could be a feature. {reasons}".strip())
-    write_text(config, _render(source, verdicts, len(labels)))
-    return Initialized(config, len(labels), features, left_out)
+    write_text(config, _render(source, verdicts, len(stamps)))
+    return Initialized(config, len(stamps), features, left_out)
 
 
-def _sample(files: list[SourceFile], source: Source) -> tuple[pa.Table, pa.Array, Source]:
-    """The first rows of files spread over the source, read just as ingest will read them."""
+def _sample(files: list[SourceFile], source: Source) -> tuple[pa.Table, pa.Table, Source]:
+    """The first rows of files spread over the source, read just as ingest will read them; and their stamps."""
     chosen = files[:: -max(1, len(files) // SAMPLE_FILES)]
-    parts, labels, formats, spellings = [], [], set(), dict[str, str]()
-    for file in chosen:
-        log = LogFile.open(file.path, source, list(filter(None, [source.label, source.time])))
-        if not log.columns:
-            continue
-        names = [spellings.setdefault(find_column(name, spellings) or name, name) for name in log.columns]
-        stamper = Stamper(log, source, file.name, file.day)
-        for batch, stamps in stamper.events(on_reject=lambda text, reason: None):
-            parts.append(pa.table(batch.columns, names))
-            labels.append(stamps[LABEL])
-            if stamper.accepted >= SAMPLE_ROWS / len(chosen):
+    opened = [(file, log) for file in chosen if (log := file.open(source, source.roles)).columns]
+    spellings, parts, stamps, formats = merged_columns({}, [log for _, log in opened]), [], [], set()
+    for file, log in opened:
+        names = [find_column(name, spellings) for name in log.columns]
+        stamper, reject = (
+            Stamper(log, source, file.name, file.day),
+            Rejections(log.where, source, lambda *_: None),
+        )
+        for batch, own in stamper.events(reject):
+            filled = pa.table(batch.columns, names)
+            parts.append(
+                filled.drop_columns([name for name in names if filled[name].null_count == len(filled)])
+            )
+            stamps.append(own)
+            if reject.accepted >= SAMPLE_ROWS / len(chosen):
                 break
-        stamper.require_few_rejects()
+        reject.require_few()
         formats.add(stamper.time_format)
-    if not sum(map(len, labels)):
+    if not sum(map(len, stamps)):
         raise InputError(f"{files[0].path} holds no rows.")
     # The other formats cannot be mistaken, so each file may go on choosing its own.
     if len(formats - {None}) == 1 and not formats & {"iso", *EPOCH_UNITS}:
         source = source.model_copy(update={"time_format": (formats - {None}).pop()})
-    return pa.concat_tables(parts, promote_options="default"), pa.concat_arrays(labels).to_numpy(), source
+    untyped = pa.schema([(name, pa.null()) for name in spellings]).empty_table()
+    return (
+        pa.concat_tables([untyped, *parts], promote_options="default"),
+        pa.Table.from_batches(stamps),
+        source,
+    )
 
 
 def _render(source: Source, verdicts: dict[str, Verdict], rows: int) -> str:
@@ -144,20 +158,22 @@ def _render(source: Source, verdicts: dict[str, Verdict], rows: int) -> str:
     if source.time:
         stated["timezone"] = source.timezone
     entries = {
-        name: f"{_scalar(name)}: {{type: {verdict.kind or 'id'}}}" for name, verdict in verdicts.items()
+        name: f"{_scalar(name)}: {{{', '.join(f'{key}: {_scalar(value)}' for key, value in feature.items())}}}"
+        for name, (feature, _) in verdicts.items()
+        if feature
     }
     width = min(44, max(map(len, entries.values())))
     lines = [
-        f"  {entries[name]:{width}}  # {why}" if kind else f"  # {_scalar(name)} is left out: {why}"
-        for name, (kind, why) in verdicts.items()
+        f"  {entries[name]:{width}}  # {why}" if feature else f"  # {_scalar(name)} is left out: {why}"
+        for name, (feature, why) in verdicts.items()
     ]
-    first_two = [_scalar(name) for name, verdict in verdicts.items() if verdict.kind][:2]
     return TEMPLATE.format(
         format=FORMAT,
         source="\n".join(f"  {key}: {_scalar(value)}" for key, value in stated.items()),
         rows=rows,
         features="\n".join(lines),
-        example=f"my_cross: {{of: [{', '.join(first_two)}], buckets: 100000}}",
+        clock="\n  # hour_of_day: {type: time, part: hour}" if source.time else "",
+        example=f"my_cross: {{of: [{', '.join(map(_scalar, list(entries)[:2]))}], buckets: 100000}}",
     )
 
 

@@ -24,8 +24,11 @@ if TYPE_CHECKING:
 
 def initialized(result: Initialized) -> str:
     lines = [f"Wrote {result.config} from a sample of {result.rows_sampled:,} rows."]
-    for kind in dict.fromkeys(result.features.values()):
-        lines.append(f"  {kind}: {', '.join(name for name, own in result.features.items() if own == kind)}")
+    kinds: dict[str, list[str]] = {}
+    for name, feature in result.features.items():
+        options = "".join(f", {key} {value!r}" for key, value in feature.items() if key != "type")
+        kinds.setdefault(feature["type"] + options, []).append(name)
+    lines += [f"  {kind}: {', '.join(names)}" for kind, names in kinds.items()]
     lines += [f"  left out: {name} ({why})" for name, why in result.left_out.items()]
     option = "" if str(result.config) == "clickcross.yaml" else f" -c {shlex.quote(str(result.config))}"
     return "\n".join(
@@ -37,6 +40,8 @@ def ingested(result: IngestResult) -> str:
     if result.retracted:
         return f"ingest    retracted the rows of {', '.join(result.retracted)}"
     read = f"{result.rows:,} rows from {_some(result.files, 'file')}, {result.rejected:,} rejected"
+    read += f", {result.filtered:,} filtered out" * bool(result.filtered)
+    read += f", {_some(result.duplicates, 'duplicate')}" * bool(result.duplicates)
     done = f"{read}, {_days(result.days)} ({_took(result.seconds)})" if result.files else "up to date"
     return "\n".join(
         [f"ingest    {done}", *(f"waiting   {name}: {why}" for name, why in result.waiting.items())]

@@ -2,32 +2,45 @@
 
 import logging
 import shutil
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from itertools import chain, pairwise
 
+import numpy as np
+
 from clickcross.etl.cut import Cut, find_cut
+from clickcross.etl.encode import Features
 from clickcross.etl.events import Events
 from clickcross.etl.fit import Fitted
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import stored_name
 from clickcross.features.encoding import Encoding
 from clickcross.features.errors import ClickcrossError, InputError
+from clickcross.features.order import NEWEST
 from clickcross.features.rowgroups import row_groups
 from clickcross.jobs.judging import judge_challenger
+from clickcross.jobs.serving import refresh_history
 from clickcross.jobs.training_plan import Planner, Training, settings_fingerprint
 from clickcross.train.bundle import Lineage, Manifest
 from clickcross.train.checkpoint import CHECKPOINT_FILE
 from clickcross.train.launch import Launch
+from clickcross.train.memory import require_room
+from clickcross.train.network import bytes_of
 from clickcross.train.recipe import EVALUATED_FILE, TrainJob
 from clickcross.train.registry import Registry
-from clickcross.train.selection import NEWEST, Selection
+from clickcross.train.scorer import fields_of
+from clickcross.train.selection import Selection
 from clickcross.train.warm_start import WarmStart
 
 log = logging.getLogger(__name__)
 
 
 def train_challenger(
-    warehouse: Warehouse, events: Events, planner: Planner, training: Training, fitted: Fitted, model_id: str
+    warehouse: Warehouse,
+    events: Events,
+    planner: Planner,
+    training: Training,
+    fitted: Fitted,
+    model_id: str,
+    until: date | None,
 ) -> None:
     """Trains and judges in a working folder, which survives a kill, and then moves the bundle into place."""
     config, champion, registry = planner.config, planner.champion, Registry(warehouse.models)
@@ -40,29 +53,31 @@ def train_challenger(
     if not parts["train"].rows and not parent:
         raise InputError("The holdout leaves no rows to train on. Lower holdout.max_share.")
 
-    holdout_clicks = sum(int(labels.sum()) for _, labels in events.rows_from(planner.window, cut.holdout, []))
-    rows, clicks = (
-        sum(getattr(events.days[day], part) for day in planner.window) for part in ("rows", "clicks")
-    )
+    before, whole = (events.totals(planner.window, before=order) for order in (cut.holdout, cut.end))
+    # Rounded, so that the last bits of a sum cannot tell of the holdout's labels.
+    mean_weight = float(np.float32(before.weight / max(before.rows, 1))) or 1.0
     # Half a click either way keeps it off 0 and 1.
-    base_rate = (clicks - holdout_clicks + 0.5) / (rows - parts["holdout"].rows + 1)
+    base_rate = float(np.float32((before.clicked_weight / mean_weight + 0.5) / (before.rows + 1)))
 
     encoding, work = Encoding.load(warehouse.encoding_folder(fitted.id)), registry.work_path / model_id
+    require_room(bytes_of(fields_of(encoding), config.model.model_dump()), launch.workers)
     encoding.save(work)
     job = TrainJob(
         model=config.model,
         settings=config.train,
-        sizes=encoding.sizes,
-        columns=list(map(stored_name, encoding.spec.fields)),
-        crosses=list(encoding.spec.crosses),
+        fields=fields_of(encoding),
+        columns=Features(warehouse, events, encoding.spec).columns,
         **parts,
-        epoch_rows=rows,
+        epoch_rows=whole.rows,
         base_rate=base_rate,
+        click_share=before.clicks / max(before.rows, 1),
+        mean_weight=mean_weight if config.source.weight else None,
         warm_start=WarmStart.between(registry.folder(parent.id), encoding) if parent else None,
         out=work,
     )
     outcome = launch.run(job)[0]
-    verdict = judge_challenger(events, planner, cut, base_rate, work, registry)
+    verdict = judge_challenger(warehouse, events, planner, cut, base_rate, work)
+    refresh_history(warehouse, events, work, until)
     Manifest(
         id=model_id,
         created=datetime.now(UTC),
@@ -70,10 +85,10 @@ def train_challenger(
         columns=list(events.deliveries.columns),
         encoding=fitted.id,
         delta_versions={"events": events.version, "features": warehouse.features.snapshot().version},
-        days=(parent.days if parent else {}) | {day: list(events.days[day].parts) for day in training.days},
+        days=(parent.days if parent else {}) | {day: events.ripe_parts(day) for day in training.days},
         cut=cut._asdict(),
         rows={name: part.rows for name, part in parts.items()},
-        holdout_clicks=holdout_clicks,
+        holdout_clicks=whole.clicks - before.clicks,
         lineage=Lineage(
             mode=training.mode,
             why=training.why,
@@ -103,8 +118,13 @@ def _parts(
     groups = list(chain(*map(row_groups, warehouse.features.snapshot().paths(days).values())))
     # A warm start makes one pass from where its parent ended, so it has no use for a validation slice.
     edges = [0, parent.cut["end"], cut.holdout] if parent else [0, 0, cut.validation]
-    seen, *parts = (Selection.of(groups, *ends) for ends in pairwise([*edges, cut.holdout, NEWEST]))
-    found, expected = sum(part.rows for part in [seen, *parts]), sum(events.days[day].rows for day in days)
+    seen, *parts, unripe = (
+        Selection.of(groups, *ends) for ends in pairwise([*edges, cut.holdout, cut.end, NEWEST])
+    )
+    found, expected = (
+        sum(part.rows for part in [seen, *parts, unripe]),
+        sum(events.days[day].rows for day in days),
+    )
     if found != expected:
         raise ClickcrossError(
             f"`features` holds {found:,} of these days' {expected:,} rows. Rebuild it with `backfill --force`."

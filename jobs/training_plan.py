@@ -9,7 +9,7 @@ from clickcross.etl.events import Events
 from clickcross.etl.verdicts import Verdicts
 from clickcross.features.fingerprint import fingerprint
 from clickcross.features.settings import as_timedelta
-from clickcross.features.spec import Spec
+from clickcross.features.spec import Definitions, Spec
 from clickcross.jobs.config import Config
 from clickcross.train.bundle import Manifest
 
@@ -35,7 +35,7 @@ def settings_fingerprint(config: Config) -> str:
     sections = config.model_dump(
         include={"model", "train", "holdout", "gate"}, exclude={"train": {"checkpoint_every"}}
     )
-    return fingerprint(config.spec.fingerprint, sections)
+    return fingerprint(config.spec.fingerprint, sections, config.source.label_delay)
 
 
 def tainted_days(model: Manifest, verdicts: Verdicts) -> list[str]:
@@ -80,8 +80,7 @@ class Planner:
             return f"the champion has not learned {self._new_days[-1]}"
         if champion.lineage.settings != settings_fingerprint(self.config):
             return "the config changed"
-        newest = self._events.days[champion.day]
-        if newest.rows_beyond(champion.days[champion.day]) >= LATE_SHARE * newest.rows:
+        if self._gained(champion.day) >= LATE_SHARE * self._events.day(champion.day).rows:
             return f"{champion.day} has gained rows"
         return ASKED_FOR if full and (self._grown_days() or champion.lineage.mode != "full") else None
 
@@ -95,8 +94,12 @@ class Planner:
         )
 
     def _grown_days(self) -> list[str]:
-        learned = self.champion.days if self.champion else {}
-        return [day for day in self.window if list(self._events.days[day].parts) != learned.get(day)]
+        return [day for day in self.window if self._gained(day)]
+
+    def _gained(self, day: str) -> int:
+        """The day's rows that the champion could learn, and has not."""
+        parts = self.champion.days.get(day) if self.champion else None
+        return max(self._events.ripe_rows(day) - ((parts and self._events.day(day).rows_of(parts)) or 0), 0)
 
     def training(self, boundaries: str, forced: str | None = None) -> Training:
         """`boundaries` is those of the encoding to train under; `forced` is a reason for a full retrain."""
@@ -112,7 +115,8 @@ class Planner:
         if champion is None or self._tainted:
             return self.why_due()
         stored = {key: champion.config[key] for key in ("features", "crosses")}
-        if Spec.model_validate(stored).fingerprint != self.config.spec.fingerprint:
+        spec = Spec.of(Definitions.model_validate(stored), champion.source.timezone)
+        if spec.fingerprint != self.config.spec.fingerprint:
             return "the features or crosses changed"
         if type(self.config.model).model_validate(champion.config["model"]) != self.config.model:
             return "the model changed"
@@ -122,7 +126,7 @@ class Planner:
             return "the label, time or time zone changed"
         if self._new_days and self._new_days[0] < champion.day:
             return f"{self._new_days[0]} came in after later days"
-        if sum(self._events.days[day].rows for day in self._new_days) < MIN_UNSEEN_ROWS:
+        if sum(map(self._events.ripe_rows, self._new_days)) < MIN_UNSEEN_ROWS:
             return "there are too few rows of newer days to start warm on"
         return None
 

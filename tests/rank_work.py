@@ -10,14 +10,15 @@ import torch
 
 from clickcross.features.errors import InputError
 from clickcross.features.rowgroups import row_groups
-from clickcross.train.batch import Batch
+from clickcross.train.batch import Batch, Inputs
+from clickcross.train.embedding import Fields
 from clickcross.train.loop import Rates, Trainer
 from clickcross.train.network import Network
 from clickcross.train.row_optimizer import RowRule
 from clickcross.train.selection import Selection
-from clickcross.train.stream import Stream
+from clickcross.train.stream import Reading, Stream
 
-COLUMNS = ["number", "a b"]
+COLUMNS = {"number": "id", "a b": "id"}
 
 
 def write_groups(folder, sizes, clicks=True):
@@ -43,7 +44,7 @@ def new_trainer(name, group, compiled=True):
     torch.manual_seed(0)
     options = {"name": name, "embedding_dim": 4, "hidden": [8, 8], "cross_layers": 2}
     rates = Rates(0.001, RowRule(0.05, 3), RowRule(0.05, 3))
-    trainer = Trainer(Network({"number": 1000, "a b": 7}, [], options), rates, group)
+    trainer = Trainer(Network(Fields({"number": 1000, "a b": 7}), options), rates, group)
     trainer.wide.compiled = trainer.deep.compiled = compiled
     return trainer
 
@@ -61,7 +62,7 @@ def one_step(group):
     states = {}
     for name, compiled in [("lr", True), ("wide_deep", True), ("dcn", True), ("wide_deep", False)]:
         trainer = new_trainer(name, group, compiled)
-        trainer.learn([Batch(ids[own], labels[own])], 0.1)
+        trainer.learn([Batch(Inputs(ids[own]), labels[own])], 0.1)
         states[name, compiled] = state_of(trainer)
     return states
 
@@ -70,9 +71,9 @@ def step_and_epochs(cases, group, device):
     epochs = {}
     for case, (groups, batch_size) in cases.items():
         trainer = new_trainer("wide_deep", group)
-        batches = list(Stream(Selection.of(groups), COLUMNS, batch_size, group, [0]))
+        batches = list(Stream(Selection.of(groups), Reading(COLUMNS, batch_size), group, [0]))
         trainer.learn(batches, 0.1)
-        seen = [number for batch in batches for number in batch.ids[:, 0].tolist()]
+        seen = [number for batch in batches for number in batch.inputs.ids[:, 0].tolist()]
         epochs[case] = seen, state_of(trainer), trainer.evaluate(batches)
     return {"transport": group.transport, "step": one_step(group), "epochs": epochs}
 

@@ -13,9 +13,11 @@ import pyarrow as pa
 import yaml
 from deltalake import DeltaTable
 
-from clickcross.features.counting import count_values, merge_counts
+from clickcross.features.counting import count_feature, merge_counts, readable
 from clickcross.features.encoding import Encoding
+from clickcross.features.rows import Raw
 from clickcross.features.spec import Spec
+from clickcross.features.values import column_of
 from clickcross.jobs.demo_logs import AdNetwork
 
 CHECKOUT = Path(__file__).parent.parent
@@ -85,15 +87,29 @@ class Project:
         return {path: path.stat().st_mtime_ns for path in paths}
 
 
-def fitted(spec, columns, labels=None):
+def raw_of(columns, times=None):
+    return Raw({name: column_of(values) for name, values in columns.items()}, times and pa.array(times))
+
+
+def fitted(spec, columns, labels=None, times=None):
     """An encoding fitted in memory."""
-    spec = Spec.model_validate(spec)
-    vocabularies = {}
-    for name, feature in spec.features.items():
-        column = pa.array(columns[spec.column_of(name)])
-        clicks = np.zeros(len(column), np.int8) if labels is None else np.array(labels, np.int8)
-        vocabularies[name] = feature.fit(merge_counts([count_values(feature, column, clicks)]))
-    return Encoding(spec, vocabularies)
+    spec, raw = Spec.model_validate(spec), raw_of(columns, times)
+    clicks = np.zeros(raw.rows, np.int8) if labels is None else np.array(labels, np.int8)
+    counts = {
+        name: readable(merge_counts(count_feature(spec, name, raw, clicks)), name) for name in spec.features
+    }
+    return Encoding(spec, {name: feature.fit(counts[name]) for name, feature in spec.features.items()})
+
+
+def encoded(encoding, columns, times=None):
+    """Each field as a list. A bag's row is a list of (id, weight)."""
+    fields = encoding.encode(raw_of(columns, times)).to_arrow()
+    return {
+        name: [
+            [tuple(item.values()) for item in row] if isinstance(row, list) else row for row in field.tolist()
+        ]
+        for name, field in fields.items()
+    }
 
 
 def clickcross(*arguments, cwd, env=None, program=BIN / "clickcross"):

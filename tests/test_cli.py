@@ -126,6 +126,7 @@ def test_init_tells_ids_from_quantities_and_leaves_out_what_cannot_help(project,
     project.deliver("a.csv", logs.with_columns(**odd))
     result = json.loads(cli(*INIT, "--time", "TIME", "--exclude", "country", "--json").stdout)
     kinds = {name: feature["type"] for name, feature in CONFIG["features"].items()}
+    result["features"] = {name: feature["type"] for name, feature in result["features"].items()}
     assert result["features"] == kinds | {"no": "bucket", "publisher: 网站 #1": "id"}
     assert set(result["left_out"]) == {"country", "serial", "constant", "click_time", "dwell"}
     config = jobs.load_config(project.config)

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import fitted
+from support import encoded, fitted
 
 from clickcross.features.hashing import HashIndex, hash_text, hash_texts
 
@@ -34,7 +34,7 @@ def crossed(left, right, name="x"):
     columns = {"a": pa.array(left, pa.string()), "b": pa.array(right, pa.string())}
     features = {column: {"type": "id", "min_count": 1} for column in columns}
     spec = {"features": features, "crosses": {name: {"of": ["a", "b"], "buckets": 2**30}}}
-    return fitted(spec, columns).encode(columns)[name].tolist()
+    return encoded(fitted(spec, columns), columns)[name]
 
 
 def test_the_oracle_gives_the_published_values_of_its_two_parts():
@@ -62,8 +62,7 @@ def test_crosses_hash_grouped_values_as_documented():
         {"features": features, "crosses": {"x": {"of": ["ad", "price"], "buckets": 1009}}}, columns
     )
     members = [(b"a", b"-inf"), (b"a", b"5"), (b"\xfftail", b"5"), (b"\xffmissing", b"\xffmissing")]
-    ids = encoding.encode({name: pa.array(values) for name, values in columns.items()})
-    assert ids["x"].tolist() == [documented_cross("x", pair, 1009) for pair in members]
+    assert encoded(encoding, columns)["x"] == [documented_cross("x", pair, 1009) for pair in members]
 
 
 def test_order_boundaries_and_missing_all_hash_apart():

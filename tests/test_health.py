@@ -80,7 +80,9 @@ def verdict(challenger, champion=None, finished=None, rows=20_000):
     torch.manual_seed(0)
     truth = torch.randn(rows) - 2
     labels = torch.bernoulli(truth.sigmoid())
-    holdout = Holdout(labels, challenger(truth), (finished or challenger)(truth), 0.155)
+    holdout = Holdout(
+        labels, torch.ones(len(labels)), challenger(truth), (finished or challenger)(truth), 0.155
+    )
     return judge(holdout, champion and champion(truth), GateSettings())
 
 

@@ -9,7 +9,8 @@ from deltalake import DeltaTable
 from support import CONFIG, Project, day, logs_of
 
 from clickcross import jobs
-from clickcross.etl import events_writer, ingest_plan, spark
+from clickcross.etl import events_writer, spark
+from clickcross.features.formats import columnar
 from clickcross.jobs import InputError
 
 AD = {"features": {"ad": {"type": "id"}}, "crosses": {}}
@@ -20,7 +21,7 @@ def rows_by_file(project):
 
 
 def test_every_row_of_every_format_is_in_events_or_rejects(tmp_path, monkeypatch):
-    monkeypatch.setattr(ingest_plan, "PARQUET_PIECE_ROWS", 2)
+    monkeypatch.setattr(columnar, "PART_ROWS", 2)
     source = CONFIG["source"] | {"timezone": "Asia/Shanghai", "max_reject_share": 0.5}
     project = Project(tmp_path, source=source, **AD)
     good = "clicked,time,ad,dt,用户 (id)\n1,2026-03-01T15:59:59Z,007,x,u\n0,2026-03-01T16:00:00Z,,y,v\n"

@@ -8,14 +8,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from support import fitted
+from support import encoded, fitted
 
 from clickcross.features import counting
 from clickcross.features.counting import count_values, merge_counts
 from clickcross.features.encoding import SPEC_FILE, Encoding
 from clickcross.features.errors import InputError
-from clickcross.features.kinds import Bucket, Id
-from clickcross.features.values import column_of
+from clickcross.features.values import Values
 
 NAN, INF = float("nan"), float("inf")
 
@@ -25,7 +24,7 @@ def fit_one(feature, values, labels=None):
 
 
 def ids(encoding, values):
-    return encoding.encode({"f": column_of(values)})["f"].tolist()
+    return encoded(encoding, {"f": values})["f"]
 
 
 def test_top_k_keeps_the_most_frequent_and_missing_has_its_own_id():
@@ -51,7 +50,8 @@ def test_grouping_equals_a_naive_oracle(seed):
     kept = [value for value in seen if seen[value] >= min_count and (by != "clicks" or clicks[value] >= 2)]
     kept = sorted(kept, key=lambda value: (-(clicks if by == "clicks" else seen)[value], value))[:top_k]
     expected = [kept.index(value) if value in kept else len(kept) + (value is None) for value in values]
-    feature = {"type": "id", "top_k": top_k, "min_count": min_count, "rank_by": by, "min_clicks": 2}
+    feature = {"type": "id", "top_k": top_k, "min_count": min_count, "rank_by": by}
+    feature |= {"min_clicks": 2} if by == "clicks" else {}
     assert ids(fit_one(feature, values, labels), values) == expected
 
 
@@ -123,14 +123,9 @@ def test_a_constant_or_empty_column_has_one_bucket_and_missing(values):
 
 
 def test_a_bucket_refuses_a_column_that_is_not_numbers():
-    def check(values):
-        Bucket().check(
-            merge_counts([count_values(Bucket(), pa.array(values), np.zeros(len(values), int))]), "price"
-        )
-
-    check(["1.5"] * 200 + ["oops", *["NA"] * 50])
-    with pytest.raises(InputError, match="price, 10 of 210 values are not numbers, such as '1,5'"):
-        check(["2"] * 200 + ["1,5"] * 10)
+    fit_one({"type": "bucket"}, ["1.5"] * 200 + ["oops", *["NA"] * 50])
+    with pytest.raises(InputError, match="f, 10 of 210 values are not numbers, such as '15%'"):
+        fit_one({"type": "bucket"}, ["2"] * 200 + ["15%"] * 10)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -140,7 +135,9 @@ def test_counts_are_exact_in_any_order(seed, monkeypatch):
     rows = [(rng.choice([None, *"abcdefg"]), rng.randrange(2)) for _ in range(500)]
     chunks = [list(zip(*rows[at : at + 50], strict=True)) for at in range(0, 500, 50)]
     rng.shuffle(chunks)
-    merged = merge_counts(count_values(Id(), pa.array(values), np.array(labels)) for values, labels in chunks)
+    merged = merge_counts(
+        count_values(Values.of(pa.array(values)), np.array(labels)) for values, labels in chunks
+    )
     expected = {
         value: (rows.count((value, 0)) + rows.count((value, 1)), rows.count((value, 1))) for value, _ in rows
     }

@@ -7,15 +7,17 @@ import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
 from clickcross.train import models
-from clickcross.train.batch import Batch
+from clickcross.train.batch import Batch, Inputs
 from clickcross.train.collectives import Group
 from clickcross.train.dense_optimizer import FusedAdam
+from clickcross.train.embedding import Fields
 from clickcross.train.loop import Rates, Trainer
 from clickcross.train.metrics import MetricSums
 from clickcross.train.network import Network
 from clickcross.train.row_optimizer import RowAdagrad, RowRule
 from clickcross.train.settings import ModelSettings
 
+FIELDS = Fields({"a": 2, "b": 2, "x": 4}, crosses=["x"])
 RATES = Rates(0.01, RowRule(0.1, 1), RowRule(0.1, 1))
 
 
@@ -24,9 +26,9 @@ def xor_auc(name, bf16=False, **options):
     a, b = torch.randint(2, (2, 4000), dtype=torch.int32)
     ids, labels = torch.stack([a, b, 2 * a + b], 1), (a ^ b).float()
     settings = ModelSettings(name=name, hidden=[16], embedding_dim=4, **options).model_dump()
-    trainer = Trainer(Network({"a": 2, "b": 2, "x": 4}, ["x"], settings), RATES, bf16=bf16)
-    trainer.learn(map(Batch, ids[:3000].split(30), labels[:3000].split(30)), 0.01)
-    return trainer.evaluate([Batch(ids[3000:], labels[3000:])])["auc"]
+    trainer = Trainer(Network(FIELDS, settings), RATES, bf16=bf16)
+    trainer.learn(map(Batch, map(Inputs, ids[:3000].split(30)), labels[:3000].split(30)), 0.01)
+    return trainer.evaluate([Batch(Inputs(ids[3000:]), labels[3000:])])["auc"]
 
 
 def test_lr_needs_the_cross_for_xor():
@@ -42,9 +44,7 @@ def test_deep_models_learn_xor_without_the_cross(name, bf16):
 
 def test_which_fields_go_to_which_side():
     def sides(**options):
-        return Network(
-            {"a": 2, "b": 2, "x": 4}, ["x"], ModelSettings(hidden=[2], **options).model_dump()
-        ).fields
+        return Network(FIELDS, ModelSettings(hidden=[2], **options).model_dump()).fields
 
     assert sides(name="lr") == {"wide": ["a", "b", "x"], "deep": []}
     assert sides(name="wide_deep") == {"wide": ["a", "b", "x"], "deep": ["a", "b"]}
@@ -74,7 +74,7 @@ def test_the_row_update_follows_its_rule_and_touches_nothing_else(compiled, dim)
     optimizer = RowAdagrad(weight, RowRule(rate=0.3, l2=2), Group())
     optimizer.compiled = compiled
     for now in (0.1, 0.2, 0.7):
-        rows, grads = torch.randint(20, (6, 2), dtype=torch.int32), torch.randn(6, 2, dim)
+        rows, grads = torch.randint(20, (12,), dtype=torch.int32), torch.randn(12, dim)
         optimizer.step(rows, grads, now)
         for row in rows.unique().tolist():
             grad = grads[rows == row].sum(0).numpy()
@@ -124,8 +124,9 @@ import sys
 sys.modules.update(dict.fromkeys("numba pydantic polars pandas petastorm pyspark deltalake safetensors".split()))
 import torch
 from clickcross.train.loop import Batch, Network, Rates, RowRule, Trainer
-network = Network({"a": 2}, [], {"name": "wide_deep", "embedding_dim": 2, "hidden": [2]})
-batch = Batch(torch.tensor([[0], [1]], dtype=torch.int32), torch.tensor([0.0, 1.0]))
+from clickcross.train.embedding import Fields, Inputs
+network = Network(Fields({"a": 2}), {"name": "wide_deep", "embedding_dim": 2, "hidden": [2]})
+batch = Batch(Inputs(torch.tensor([[0], [1]], dtype=torch.int32)), torch.tensor([0.0, 1.0]))
 trainer = Trainer(network, Rates(0.01, RowRule(0.1, 0), RowRule(0.1, 0)))
 trainer.learn([batch] * 5, 1)
 print(trainer.evaluate([batch])["auc"])

@@ -20,11 +20,8 @@ UNTIMED = {"path": "logs", "label": "clicked"}
 def test_the_scorers_ids_equal_the_features_tables_for_every_row(trained):
     project, result = trained
     features = project.table("features")
-    ids = Scorer(result.path).ids(pl.concat(logs_of(number) for number in range(3)))
-    assert list(ids) == [*CONFIG["features"], *CONFIG["crosses"]]
-    assert {name: own.tolist() for name, own in ids.items()} == features.select(list(ids)).to_dict(
-        as_series=False
-    )
+    ids = pl.DataFrame(Scorer(result.path).encode(pl.concat(logs_of(number) for number in range(3))))
+    assert ids.equals(features.select(*CONFIG["features"], *CONFIG["crosses"]))
     assert features["_encoding"].unique().to_list() == [result.features.encoding]
 
 
@@ -39,9 +36,9 @@ def test_typed_files_keep_missing_and_the_text_null_apart(tmp_path):
     second = first.with_columns(n=7.0, late=pl.int_range(300))
     project.deliver("1.parquet", first)
     project.deliver("2.parquet", second)
-    ids = Scorer(jobs.run(project.config).path).ids(pl.concat([first, second], how="diagonal_relaxed"))
+    ids = Scorer(jobs.run(project.config).path).encode(pl.concat([first, second], how="diagonal_relaxed"))
     table = project.table("features")
-    assert [own.tolist() for own in ids.values()] == [
+    assert [own.to_pylist() for own in ids.columns] == [
         table[name].to_list() for name in table.columns if name not in {"dt"} and name[0] != "_"
     ]
     assert (table["a%20x%20dt"].n_unique(), table["n"].n_unique()) == (len(pairs), 1)
@@ -202,7 +199,7 @@ def test_training_reads_only_the_files_of_the_pinned_version(copy):
     [
         (logs_of(0, 5), "holds 5 rows"),
         (logs_of(0, 100).with_columns(clicked=0), "both classes"),
-        (logs_of(0, 100).with_columns(price=pl.lit("1,5")), "'price'.*not numbers, such as '1,5'"),
+        (logs_of(0, 100).with_columns(price=pl.lit("15%")), "'price'.*not numbers, such as '15%'"),
     ],
 )
 def test_logs_that_cannot_give_a_model_say_why(project, rows, cause):

@@ -11,9 +11,9 @@ import pytest
 from clickcross.etl.discovery import SourcePath
 from clickcross.features.columns import stored_name
 from clickcross.features.errors import InputError
-from clickcross.features.logfile import LogFile
+from clickcross.features.formats import open_log
 from clickcross.features.source import Source
-from clickcross.features.stamping import Stamper
+from clickcross.features.stamping import Rejections, Stamper
 from clickcross.features.times import detect_time_format, parse_times
 
 CLEAN = 'click,ad,note\n1,a,"x,y"\n0,b,\n1,点,"two\nlines"\n'
@@ -25,12 +25,12 @@ def read(tmp_path, content, name="log.csv", **settings):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     source = Source(**{"path": name, "label": "click", **settings})
-    stamper = Stamper(LogFile.open(path, source, [source.label]), source, name)
-    for batch, stamps in stamper.events(lambda *reject: rejects.append(reject)):
+    reject = Rejections(name, source, lambda *reject: rejects.append(reject))
+    for batch, stamps in Stamper(open_log(path, source, [source.label]), source, name).events(reject):
         rows += zip(
             stamps["_label"].tolist(), *(column.tolist() for column in batch.columns[1:]), strict=True
         )
-    stamper.require_few_rejects()
+    reject.require_few()
     return rows, rejects
 
 

@@ -2,11 +2,14 @@
 
 import gzip
 import json
+import shutil
 from datetime import date, timedelta
 
 import polars as pl
 import pytest
+from deltalake import DeltaTable
 from sklearn.metrics import log_loss, roc_auc_score
+from support import CHECKOUT
 
 from clickcross import jobs
 
@@ -51,10 +54,35 @@ def test_init_leaves_out_kuairands_outcomes(real_logs, cli):
     )
     decided = json.loads(result.stdout)
     assert {"long_view", "play_time_ms"} <= decided["left_out"].keys()
-    assert [decided["features"][name] for name in ("user_id", "video_id", "tab", "duration_ms")] == [
+    assert [decided["features"][name]["type"] for name in ("user_id", "video_id", "tab", "duration_ms")] == [
         *["id"] * 3,
         "bucket",
     ]
+
+
+def test_the_examples_run(real_logs, tmp_path):
+    """KuaiRand's from its three files, which must join as the publisher's own joined file does."""
+    (tmp_path / "data").symlink_to(real_logs)
+    for name in ("kuairand", "avazu", "criteo"):
+        shutil.copy(CHECKOUT / f"examples/{name}.yaml", tmp_path)
+    result = jobs.run(tmp_path / "kuairand.yaml", model="lr")
+    assert result.promoted and result.metrics["auc"] > 0.72
+    columns = ["user_id", "video_id", "author_id", "tag", "register_days"]
+    events = pl.DataFrame(
+        DeltaTable(tmp_path / "warehouse/kuairand/events").to_pyarrow_table(engine="datafusion")
+    )
+    joined = pl.read_csv(real_logs / "kuairand/joined.csv.gz", infer_schema=False)
+    assert events.select(columns).sort(columns).equals(joined.select(columns).sort(columns))
+
+    # The other two are init's own, which the tests beside this one run.
+    for name, options in {
+        "avazu": {"label": "click", "time": "hour"},
+        "criteo": {"label": "c0", "header": False},
+    }.items():
+        example = jobs.load_config(tmp_path / f"{name}.yaml")
+        jobs.init(tmp_path / example.source.path, config=tmp_path / "init.yaml", force=True, **options)
+        written = jobs.load_config(tmp_path / "init.yaml")
+        assert (example.spec, example.source.meaning()) == (written.spec, written.source.meaning())
 
 
 @pytest.mark.parametrize(

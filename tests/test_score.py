@@ -64,7 +64,7 @@ def test_parquet_keeps_its_types_and_gzip_is_written(trained, expected, tmp_path
     [
         (ROWS.drop("slot").write_csv(), "out.csv", "no column 'slot'"),
         (ROWS.write_csv() + "short,row\n", "out.csv", "2 fields, not 9"),
-        (ROWS.with_columns(price=pl.lit("$5")).write_csv(), "out.csv", "not numbers, such as '\\$5'"),
+        (ROWS.with_columns(price=pl.lit("5%")).write_csv(), "out.csv", "not numbers, such as '5%'"),
         (ROWS.with_columns(p_click=0).write_csv(), "out.csv", "'p_click' already"),
         (ROWS.write_csv(), "in.csv", "is the input"),
         (ROWS.write_csv(), "out.xlsx", "must end in"),

@@ -11,11 +11,11 @@ from clickcross.features.errors import ClickcrossError
 from clickcross.train import stream
 from clickcross.train.collectives import Group
 from clickcross.train.selection import Selection
-from clickcross.train.stream import Stream
+from clickcross.train.stream import Reading, Stream
 
 
 def numbers(batches):
-    return [number for batch in batches for number in batch.ids[:, 0].tolist()]
+    return [number for batch in batches for number in batch.inputs.ids[:, 0].tolist()]
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -27,7 +27,7 @@ def test_every_selected_row_comes_once_and_all_ranks_take_the_same_steps(tmp_pat
     selection = Selection.of(write_groups(tmp_path, sizes), start, stop)
     ranks, batch_size = rng.randint(1, 5), rng.randint(1, 50)
     streams = [
-        Stream(selection, COLUMNS, batch_size, SimpleNamespace(rank=rank, size=ranks), [seed])
+        Stream(selection, Reading(COLUMNS, batch_size), SimpleNamespace(rank=rank, size=ranks), [seed])
         for rank in range(ranks)
     ]
     passes = [list(one) for one in streams]
@@ -35,13 +35,15 @@ def test_every_selected_row_comes_once_and_all_ranks_take_the_same_steps(tmp_pat
     everything = [batch for batches in passes for batch in batches]
     assert sorted(numbers(everything)) == list(range(start, stop))
     for batch in everything:
-        assert batch.labels.tolist() == (batch.ids[:, 0] % 3 == 0).tolist()
-        assert batch.ids[:, 1].tolist() == (batch.ids[:, 0] % 7).tolist()
+        assert batch.labels.tolist() == (batch.inputs.ids[:, 0] % 3 == 0).tolist()
+        assert batch.inputs.ids[:, 1].tolist() == (batch.inputs.ids[:, 0] % 7).tolist()
 
 
 def test_the_shuffle_mixes_row_groups_and_follows_the_seed(tmp_path):
     selection = Selection.of(write_groups(tmp_path, [200] * 5))
-    first, again, other = (numbers(Stream(selection, COLUMNS, 64, Group(), [seed])) for seed in (1, 1, 2))
+    first, again, other = (
+        numbers(Stream(selection, Reading(COLUMNS, 64), Group(), [seed])) for seed in (1, 1, 2)
+    )
     assert first == again != other
     assert abs(np.corrcoef(first, range(1000))[0, 1]) < 0.1
     assert {number // 200 for number in first[:64]} == set(range(5))
@@ -51,11 +53,14 @@ def test_a_miscount_is_an_error(tmp_path):
     groups = write_groups(tmp_path, [10])
     selection = Selection.of([groups[0]._replace(rows=11)])
     with pytest.raises(ClickcrossError, match="delivered 10 rows of a block that holds 11"):
-        list(Stream(selection, COLUMNS, 4, Group(), [0]))
+        list(Stream(selection, Reading(COLUMNS, 4), Group(), [0]))
 
 
 def test_petastorm_reads_the_rows_and_leaves_no_patch_behind(tmp_path):
-    assert len(numbers(Stream(Selection.of(write_groups(tmp_path, [5])), COLUMNS, 4, Group(), [0]))) == 5
+    assert (
+        len(numbers(Stream(Selection.of(write_groups(tmp_path, [5])), Reading(COLUMNS, 4), Group(), [0])))
+        == 5
+    )
     assert "petastorm.arrow_reader_worker" in sys.modules
     assert not {"pyarrow.filesystem", "pyarrow.hdfs"} & sys.modules.keys()
     assert not any([hasattr(pa, "localfs"), hasattr(pa, "hdfs"), hasattr(np, "unicode_")])

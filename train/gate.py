@@ -16,6 +16,7 @@ SURE = 2
 
 class Holdout(NamedTuple):
     labels: torch.Tensor
+    weights: torch.Tensor
     # The challenger's logits, from before and after it learned these rows.
     evaluated: torch.Tensor
     finished: torch.Tensor
@@ -25,9 +26,14 @@ class Holdout(NamedTuple):
 
 def judge(holdout: Holdout, champion: torch.Tensor | Metrics | None, settings: GateSettings) -> Verdict:
     """`champion` is its logits for the same rows; or its metrics on them from before it learned them."""
-    labels, own = holdout.labels, metrics_of(holdout.evaluated, holdout.labels)
-    theirs = metrics_of(champion, labels) if isinstance(champion, torch.Tensor) else champion
-    losses = _losses(holdout.evaluated, labels)
+    labels, weights = holdout.labels.double(), holdout.weights.double() / holdout.weights.double().mean()
+    own = metrics_of(holdout.evaluated, labels, weights)
+    theirs = metrics_of(champion, labels, weights) if isinstance(champion, torch.Tensor) else champion
+
+    def losses_of(logits: torch.Tensor) -> torch.Tensor:
+        return binary_cross_entropy_with_logits(logits.double(), labels, weights, reduction="none")
+
+    losses = losses_of(holdout.evaluated)
     loss = losses.mean().item()
 
     def verdict(passed: bool, reason: str) -> Verdict:
@@ -35,33 +41,29 @@ def judge(holdout: Holdout, champion: torch.Tensor | Metrics | None, settings: G
 
     if theirs is None:
         rival, name = (
-            _losses(torch.full_like(labels, holdout.base_rate).logit(1e-9), labels).mean().item(),
+            losses_of(torch.full_like(labels, holdout.base_rate).logit(1e-9)).mean().item(),
             "a constant",
         )
         if loss >= rival:
             return verdict(False, f"its logloss of {loss:.4f} does not beat {name}'s {rival:.4f}")
     else:
         rival, name = theirs["logloss"] or 0.0, "the champion"
-        noise = (
-            _standard_error(losses - _losses(champion, labels)) if isinstance(champion, torch.Tensor) else 0
-        )
+        noise = _standard_error(losses - losses_of(champion)) if isinstance(champion, torch.Tensor) else 0
         if loss - rival > settings.margin * rival + SURE * noise:
             return verdict(False, f"its logloss of {loss:.4f} is worse than {name}'s {rival:.4f}")
 
-    allowed = log(settings.max_calibration_ratio) + (SURE + 1) / sqrt(max(labels.sum().item(), 1))
+    # Uneven weights make the clicks count for fewer.
+    clicks = (labels @ weights).square().div((labels @ weights.square()).clamp(min=1e-300)).item()
+    allowed = log(settings.max_calibration_ratio) + (SURE + 1) / sqrt(max(clicks, 1))
     # When the click rate shifts, both are off; keeping the one that is further off would not help.
     if _miscalibration(own) > max(allowed, _miscalibration(theirs)):
         return verdict(False, f"it predicts {own['calibration']:.2f} times the clicks that there were")
-    finished = _losses(holdout.finished, labels).mean().item()
+    finished = losses_of(holdout.finished).mean().item()
     if not finished <= loss * (1 + settings.margin) + SURE * _standard_error(losses):
         return verdict(
             False, f"learning the holdout raised its logloss on it from {loss:.4f} to {finished:.4f}"
         )
     return verdict(True, f"its logloss is {loss:.4f}, and {name}'s {rival:.4f}")
-
-
-def _losses(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    return binary_cross_entropy_with_logits(logits.double(), labels.double(), reduction="none")
 
 
 def _standard_error(values: torch.Tensor) -> float:

@@ -1,6 +1,7 @@
 """The training loop. It takes any batches, and needs only torch and NumPy."""
 
 from collections.abc import Iterable, Mapping
+from math import log
 from typing import NamedTuple
 
 import torch
@@ -34,8 +35,16 @@ class Trainer:
     """
 
     def __init__(
-        self, network: Network, rates: Rates, group: Group | None = None, bf16: bool = False
+        self,
+        network: Network,
+        rates: Rates,
+        group: Group | None = None,
+        bf16: bool = False,
+        negative_rate: float = 1,
     ) -> None:
+        """`negative_rate` is the share of the rows without a click that the training batches keep."""
+        # The odds in such batches are higher by this much, so the network itself stays calibrated.
+        self._offset = -log(negative_rate)
         self.network, self.group, self.bf16 = network, group or Group(), bf16
         self.device = network.bias.device
         self.wide = RowAdagrad(network.wide.weight, rates.wide, self.group)
@@ -62,20 +71,27 @@ class Trainer:
 
     def _step(self, batch: Batch) -> None:
         network, dense = self.network, self._dense.parameters
-        wide_rows, deep_rows = network.wide.rows_of(batch.ids), network.deep.rows_of(batch.ids)
-        looked_up = network.wide(wide_rows).requires_grad_(), network.deep(deep_rows).requires_grad_()
+        inputs, tables = batch.inputs, (network.wide, network.deep)
+        wide_rows, deep_rows = rows = [table.rows_of(inputs) for table in tables]
+        looked_up = [
+            table.weight.index_select(0, own).requires_grad_()
+            for table, own in zip(tables, rows, strict=True)
+        ]
+        pooled = [table.pooled(own, inputs) for table, own in zip(tables, looked_up, strict=True)]
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-            logits = network.logits(*looked_up)
-        loss = binary_cross_entropy_with_logits(logits, batch.labels, reduction="sum")
+            logits = network.logits(*pooled)
+        loss = binary_cross_entropy_with_logits(
+            logits + self._offset, batch.labels, batch.weights, reduction="sum"
+        )
         wide_grads, deep_grads, *grads = torch.autograd.grad(
             loss, [*looked_up, *dense], materialize_grads=True
         )
-        for optimizer, rows, row_grads in (
+        for optimizer, own, row_grads in (
             (self.wide, wide_rows, wide_grads),
             (self.deep, deep_rows, deep_grads),
         ):
             if len(optimizer.weight):
-                optimizer.step(rows, row_grads, self._clock.item())
+                optimizer.step(own, row_grads, self._clock.item())
         self._dense.step(self._summed_over_ranks(grads))
 
     def _summed_over_ranks(self, grads: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -92,5 +108,5 @@ class Trainer:
         sums = MetricSums(self.device)
         for batch in batches:
             batch = batch.to(self.device)
-            sums.add(self.network(batch.ids), batch.labels)
+            sums.add(self.network(batch.inputs), batch.labels, batch.weights)
         return sums.result(self.group)

@@ -19,12 +19,13 @@ class MetricSums:
         # The histogram of logits by label, then the summed loss and the summed prediction.
         self._sums = torch.zeros(2 * BINS + 2, dtype=torch.float64, device=device)
 
-    def add(self, logits: torch.Tensor, labels: torch.Tensor) -> None:
+    def add(self, logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor | None = None) -> None:
         logits = logits.double()
+        weights = torch.ones_like(logits) if weights is None else weights.double()
         bins = ((logits.nan_to_num() + LOGIT_RANGE) * (BINS / 2 / LOGIT_RANGE)).clamp(0, BINS - 1).long()
-        self._sums.index_add_(0, bins + BINS * labels.long(), torch.ones_like(logits))
-        self._sums[-2] += binary_cross_entropy_with_logits(logits, labels.double(), reduction="sum")
-        self._sums[-1] += logits.sigmoid().sum()
+        self._sums.index_add_(0, bins + BINS * labels.long(), weights)
+        self._sums[-2] += binary_cross_entropy_with_logits(logits, labels.double(), weights, reduction="sum")
+        self._sums[-1] += logits.sigmoid() @ weights
 
     def result(self, group: Group | None = None) -> Metrics:
         """A metric that the rows leave undefined, such as AUC with one class, is None."""
@@ -35,7 +36,7 @@ class MetricSums:
         clicks, rows = clicked.sum().item(), sums[:-2].sum().item()
         if not rows:
             return dict.fromkeys(["auc", "logloss", "normalized_entropy", "calibration"])
-        both, rate = 0 < clicks < rows, clicks / rows
+        both, rate = bool(clicked.any() and others.any()), clicks / rows
         outranked = (clicked * (others.cumsum(0) - others / 2)).sum().item()
         return {
             "auc": outranked / clicks / (rows - clicks) if both else None,
@@ -47,9 +48,9 @@ class MetricSums:
         }
 
 
-def metrics_of(logits: torch.Tensor, labels: torch.Tensor) -> Metrics:
+def metrics_of(logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor | None = None) -> Metrics:
     sums = MetricSums()
-    sums.add(logits, labels)
+    sums.add(logits, labels, weights)
     return sums.result()
 
 

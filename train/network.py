@@ -1,7 +1,8 @@
 """A model with its tables: from a batch's ids to logits."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,44 +10,54 @@ from torch import nn
 
 from clickcross.features.errors import InputError
 from clickcross.train import models
-from clickcross.train.embedding import Embeddings
+from clickcross.train.batch import Inputs
+from clickcross.train.embedding import Embeddings, Fields
+from clickcross.train.memory import table_bytes
 
 INITIAL_SCALE = 0.01
+
+
+def sides_of(fields: Fields, options: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The fields of the linear part, and those that are embedded."""
+    kind = models.model_class(options["name"])
+    wide, deep = options.get("wide"), options.get("deep")
+    if wide is None:
+        wide = fields.sizes if kind.linear_features else fields.crosses
+    if deep is None:
+        deep = [name for name in fields.sizes if name not in fields.crosses]
+    sides = list(wide), list(deep if kind.embeds else ())
+    for side, names in zip(("wide", "deep"), sides, strict=True):
+        if (rows := sum(fields.sizes[name] for name in names)) >= 2**31:
+            raise InputError(f"The {side} table would have {rows:,} rows; the limit is 2^31.")
+    return sides
+
+
+def bytes_of(fields: Fields, options: Mapping[str, Any]) -> Counter[str]:
+    """What each field takes in the tables."""
+    needs = Counter[str]()
+    for names, dim in zip(sides_of(fields, options), (1, options["embedding_dim"]), strict=True):
+        needs.update({name: table_bytes(fields.sizes[name], dim) for name in names})
+    return needs
 
 
 class Network(nn.Module):
     """logit = bias + the linear weights of the `wide` fields + model(the embeddings of the `deep` fields)."""
 
-    def __init__(
-        self, sizes: Mapping[str, int], crosses: Collection[str], options: Mapping[str, Any]
-    ) -> None:
-        """`sizes` has each field's number of ids, in batch order; `options` is the config's `model` section."""
+    def __init__(self, fields: Fields, options: Mapping[str, Any]) -> None:
+        """`options` is the config's `model` section."""
         super().__init__()
-        kind = models.model_class(options["name"])
-        wide, deep = options.get("wide"), options.get("deep")
-        if wide is None:
-            wide = sizes if kind.linear_features else crosses
-        if deep is None:
-            deep = [name for name in sizes if name not in crosses]
-        self.fields = {
-            "wide": [name for name in sizes if name in wide],
-            "deep": [name for name in sizes if name in deep and kind.embeds],
-        }
-
-        def table(side: str, dim: int, scale: float) -> Embeddings:
-            names = self.fields[side]
-            rows = [sizes[name] for name in names]
-            if sum(rows) >= 2**31:
-                raise InputError(f"The {side} table would have {sum(rows):,} rows; the limit is 2^31.")
-            return Embeddings([list(sizes).index(name) for name in names], rows, dim, scale)
-
-        self.wide = table("wide", 1, 0)
-        self.deep = table("deep", options["embedding_dim"], INITIAL_SCALE)
+        wide, deep = sides_of(fields, options)
+        self.wide = Embeddings(fields, wide, 1, 0)
+        self.deep = Embeddings(fields, deep, options["embedding_dim"], INITIAL_SCALE)
         self.bias = nn.Parameter(torch.zeros(()))
-        self.model = models.build(options["name"], {**options, "fields": len(self.fields["deep"])})
+        self.model = models.build(options["name"], {**options, "fields": len(self.deep.names)})
 
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.logits(self.wide(self.wide.rows_of(ids)), self.deep(self.deep.rows_of(ids)))
+    @property
+    def fields(self) -> dict[str, list[str]]:
+        return {"wide": self.wide.names, "deep": self.deep.names}
+
+    def forward(self, inputs: Inputs) -> torch.Tensor:
+        return self.logits(self.wide(inputs), self.deep(inputs))
 
     def logits(self, weights: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         return self.bias + weights.sum((1, 2)) + self.model(embedded)

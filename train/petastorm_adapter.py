@@ -6,39 +6,55 @@ for the little that it uses of them, and leaves pyarrow and NumPy as it found th
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
+from itertools import islice
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from clickcross.features.columns import find_column
+from clickcross.features.encoding import Field
+from clickcross.features.ragged import Bag
 from clickcross.features.rowgroups import RowGroup
+
+# The arrays that make up a column of each shape.
+ARRAYS: dict[str, list[type]] = {
+    "order": [np.int64],
+    "label": [np.int8],
+    "id": [np.int32],
+    "number": [np.float32],
+    "bag": [np.int64, np.int32, np.float32],
+}
 
 
 class _Piece:
-    """One row group, posing as a whole file. Petastorm needs names that are identifiers, so columns are numbered."""
+    """One row group, posing as a file of one row whose cells are whole arrays.
+
+    Petastorm takes neither lists of different lengths nor names that are not identifiers.
+    """
 
     partition_keys = ()
 
-    def __init__(self, group: RowGroup, columns: Sequence[str]) -> None:
+    def __init__(self, group: RowGroup, columns: Mapping[str, str]) -> None:
         self.path, self._group, self._columns = group.path, group, columns
 
     def get_metadata(self) -> Any:
-        stored = pq.read_schema(self.path)
-        types = [stored.field(find_column(name, stored.names)).type for name in self._columns]
-        schema = pa.schema([(f"f{at}", kind) for at, kind in enumerate(types)])
+        schema = pa.schema([(f"f{at}", pa.list_(pa.uint8())) for at in range(len(_types(self._columns)))])
         return SimpleNamespace(schema=SimpleNamespace(to_arrow_schema=lambda: schema))
 
     def read(self, columns: set[str], partitions: None) -> pa.Table:
-        read = self._group.read(self._columns)
-        return pa.table(
-            {f"f{at}": read[name] for at, name in enumerate(self._columns) if f"f{at}" in columns}
-        )
+        read, arrays = self._group.read(list(self._columns)), list[np.ndarray]()
+        for name, shape in self._columns.items():
+            arrays += Bag.of(read[name]) if shape == "bag" else [read[name].to_numpy(zero_copy_only=False)]
+        cells = (pa.ListArray.from_arrays([0, array.nbytes], array.view(np.uint8)) for array in arrays)
+        return pa.table({f"f{at}": cell for at, cell in enumerate(cells)})
+
+
+def _types(columns: Mapping[str, str]) -> list[type]:
+    return [kind for shape in columns.values() for kind in ARRAYS[shape]]
 
 
 class _Dataset:
@@ -74,8 +90,8 @@ def _petastorm() -> SimpleNamespace:
     return SimpleNamespace(Reader=reader.Reader, Worker=arrow_reader_worker.ArrowReaderWorker, Pool=DummyPool)
 
 
-def read_row_groups(groups: Sequence[RowGroup], columns: Sequence[str]) -> Iterator[tuple[np.ndarray, ...]]:
-    """Each row group's columns, in the order given, through Petastorm's batch reader."""
+def read_row_groups(groups: Sequence[RowGroup], columns: Mapping[str, str]) -> Iterator[list[Field]]:
+    """Each row group's columns, which are given with their shapes, through Petastorm's batch reader."""
     if not groups:
         return
     petastorm = _petastorm()
@@ -94,4 +110,10 @@ def read_row_groups(groups: Sequence[RowGroup], columns: Sequence[str]) -> Itera
         while not reader.ventilator.completed():
             time.sleep(0.001)
         for batch in reader:
-            yield tuple(getattr(batch, f"f{at}") for at in range(len(columns)))
+            arrays = (getattr(batch, f"f{at}")[0].view(kind) for at, kind in enumerate(_types(columns)))
+            yield [Bag(*islice(arrays, 3)) if shape == "bag" else next(arrays) for shape in columns.values()]
+
+
+def no_rows(columns: Mapping[str, str]) -> list[Field]:
+    empty = Bag(np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32))
+    return [empty if shape == "bag" else np.empty(0, ARRAYS[shape][0]) for shape in columns.values()]

@@ -15,12 +15,13 @@ from clickcross.train import checkpoint
 from clickcross.train.bundle import OPTIMIZER_FILE, WEIGHTS_FILE, Outcome
 from clickcross.train.checkpoint import Position
 from clickcross.train.collectives import Group
+from clickcross.train.embedding import Fields
 from clickcross.train.loop import Rates, Trainer, has_native_bf16
 from clickcross.train.network import Network
 from clickcross.train.row_optimizer import RowRule
 from clickcross.train.selection import Selection
 from clickcross.train.settings import ModelSettings, TrainSettings
-from clickcross.train.stream import Stream
+from clickcross.train.stream import Reading, Stream
 from clickcross.train.tensor_files import save_tensors
 from clickcross.train.warm_start import WarmStart
 
@@ -38,10 +39,9 @@ EVALUATION_BATCH = 8192
 class TrainJob:
     model: ModelSettings
     settings: TrainSettings
-    # Each field's number of ids, and its column in the `features` table.
-    sizes: dict[str, int]
-    columns: list[str]
-    crosses: list[str]
+    fields: Fields
+    # Each field's column in the `features` table.
+    columns: dict[str, str]
     train: Selection
     validation: Selection
     holdout: Selection
@@ -49,16 +49,30 @@ class TrainJob:
     epoch_rows: int
     # The click rate outside the holdout, which is where predictions start.
     base_rate: float
+    # The share of those rows that are clicks, and their mean weight if they have weights.
+    click_share: float
+    mean_weight: float | None
     warm_start: WarmStart | None
     # The folder for the checkpoint and the weights.
     out: Path
+
+    @property
+    def reading(self) -> Reading:
+        shapes = {column: self.fields.shapes[field] for field, column in self.columns.items()}
+        return Reading(
+            shapes, self.batch_size, self.mean_weight, self.settings.negative_rate, self.kept_share
+        )
+
+    @property
+    def kept_share(self) -> float:
+        return 1 - (1 - self.click_share) * (1 - self.settings.negative_rate)
 
     @property
     def batch_size(self) -> int:
         """Small data needs small batches to get enough steps."""
         if self.settings.batch_size != "auto":
             return self.settings.batch_size
-        return min(4096, max(256, 1 << (self.epoch_rows // 200).bit_length()))
+        return min(4096, max(256, 1 << (int(self.epoch_rows * self.kept_share) // 200).bit_length()))
 
     @property
     def max_epochs(self) -> int:
@@ -66,7 +80,7 @@ class TrainJob:
             return 1
         if self.settings.epochs != "auto":
             return self.settings.epochs
-        return min(MAX_EPOCHS, max(1, ROW_BUDGET // self.train.rows))
+        return min(MAX_EPOCHS, max(1, int(ROW_BUDGET / self.train.rows / self.kept_share)))
 
     @property
     def layout(self) -> str:
@@ -83,12 +97,14 @@ class Recipe:
         # The same seed gives every rank the same start, with no broadcast.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
-            network = Network(job.sizes, job.crosses, job.model.model_dump()).to(device)
+            network = Network(job.fields, job.model.model_dump()).to(device)
         torch.nn.init.constant_(network.bias, log(job.base_rate / (1 - job.base_rate)))
         wide = RowRule(settings.linear_rate, settings.linear_l2)
         deep = RowRule(settings.embedding_rate, settings.embedding_l2)
         bf16 = settings.precision == "bf16" or (settings.precision == "auto" and has_native_bf16(device))
-        self._trainer = Trainer(network, Rates(settings.dense_rate, wide, deep), group, bf16)
+        self._trainer = Trainer(
+            network, Rates(settings.dense_rate, wide, deep), group, bf16, settings.negative_rate
+        )
         self._position, self._best_state = Position(layout=job.layout), dict[str, torch.Tensor]()
         self._saved_at = time.monotonic()
 
@@ -130,7 +146,8 @@ class Recipe:
         """After the last one, goes back to the best."""
         job, position, epoch = self._job, self._position, len(self._position.curve)
         self._learn(f"Training, epoch {epoch + 1}", job.train, epoch)
-        batches = Stream(job.validation, job.columns, EVALUATION_BATCH * self._group.size, self._group, (0,))
+        whole = Reading(job.reading.columns, EVALUATION_BATCH * self._group.size, job.mean_weight)
+        batches = Stream(job.validation, whole, self._group, (0,))
         position.curve.append(self._trainer.evaluate(batches))
         losses = [metrics["logloss"] or 0.0 for metrics in position.curve]
         if not isfinite(losses[-1]):
@@ -150,15 +167,15 @@ class Recipe:
     def _learn(self, title: str, rows: Selection, epoch: int = 0) -> None:
         """One pass, from the block that the position names."""
         job, position, started = self._job, self._position, time.perf_counter()
-        stream = Stream(rows, job.columns, job.batch_size, self._group, (job.settings.seed, epoch))
+        stream = Stream(rows, job.reading, self._group, (job.settings.seed, epoch))
         rows_due, steps = stream.rows_from(position.blocks), stream.steps - stream.steps_from(position.blocks)
         rows_taken = 0
         for block in stream.blocks(position.blocks):
-            for batch in block:
+            for batch in block.batches:
                 self._trainer.learn([batch], rows.rows / job.epoch_rows / stream.steps)
-                rows_taken, steps = rows_taken + len(batch.labels), steps + 1
+                steps += 1
                 progress.report(title, steps, stream.steps)
-            position.blocks += 1
+            position.blocks, rows_taken = position.blocks + 1, rows_taken + block.rows
             self._checkpoint()
         taken = torch.tensor([rows_taken], device=self._trainer.device)
         self._group.sum_(taken)

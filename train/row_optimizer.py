@@ -31,8 +31,8 @@ class RowAdagrad:
         self._slots = torch.full((len(weight) if self.compiled else 0,), -1, dtype=torch.int32)
 
     def step(self, rows: torch.Tensor, grads: torch.Tensor, now: float) -> None:
-        """Takes rows [batch, fields] with their gradients [batch, fields, dim], and the time in epochs."""
-        rows, grads = self._summed_by_row(rows.view(-1), grads.flatten(0, 1).contiguous())
+        """Takes rows, which may repeat, with their gradients, and the time in epochs."""
+        rows, grads = self._summed_by_row(rows, grads.contiguous())
         if self.group.size > 1:
             # One exchange carries both: a gather only copies, so the gradients' bits travel as integers.
             packed = self.group.gather(torch.cat([rows[:, None], grads.view(torch.int32)], dim=1))

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from clickcross.features.columns import ORDER
+from clickcross.features.order import NEWEST
 from clickcross.features.rowgroups import RowGroup
-
-NEWEST = 2**63 - 1
 
 
 class Selection(NamedTuple):

@@ -43,6 +43,8 @@ class TrainSettings(Settings):
     workers: int = Field(1, ge=1, le=256)
     backend: Backend = "auto"
     checkpoint_every: Duration = "1m"
+    # The share of the rows without a click that training sees.
+    negative_rate: float = Field(1, gt=0, le=1)
     dense_rate: Rate = 0.001
     linear_rate: Rate = 0.03
     linear_l2: Penalty = 5.0

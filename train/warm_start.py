@@ -9,8 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 from clickcross.features.encoding import Encoding
-from clickcross.features.hashing import HashIndex, hash_text
-from clickcross.features.kinds.base import TAIL
 from clickcross.train.bundle import OPTIMIZER_FILE, WEIGHTS_FILE
 from clickcross.train.row_optimizer import INITIAL_SQUARES
 
@@ -28,11 +26,12 @@ class WarmStart(NamedTuple):
         old = Encoding.load(bundle)
         sources = {name: np.arange(size) for name, size in encoding.sizes.items()}
         is_new = {name: np.zeros(size, bool) for name, size in encoding.sizes.items()}
-        for name, encoder in encoding.encoders.items():
-            old_ids = HashIndex(old.encoders[name].tokens)
-            found, tail = old_ids.find(encoder.tokens), old_ids.find(np.array([hash_text(TAIL)]))
-            is_new[name] = found == old.sizes[name]
-            sources[name] = np.where(is_new[name], tail, found)
+        for name, feature in encoding.spec.features.items():
+            if feature.refreshed_daily:
+                kept, old_kept = encoding.vocabularies[name], len(old.vocabularies[name])
+                found = old.encoders[name].ids_of(kept)
+                sources[name] = np.concatenate([found, np.arange(old_kept, old.sizes[name])])
+                is_new[name][: len(kept)] = found >= old_kept
         return cls(bundle, old.sizes, sources, is_new)
 
     def state_for(self, sides: Mapping[str, Sequence[str]]) -> dict[str, torch.Tensor]:

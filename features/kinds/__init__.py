@@ -2,8 +2,14 @@
 
 from clickcross.features.kinds.base import Encoder, Feature
 from clickcross.features.kinds.buckets import Bucket
+from clickcross.features.kinds.clock import Time
+from clickcross.features.kinds.history import History
 from clickcross.features.kinds.ids import Id
+from clickcross.features.kinds.number import Number
+from clickcross.features.kinds.text import Text
 
-KINDS: dict[str, type[Feature]] = {"id": Id, "bucket": Bucket}
+KINDS: dict[str, type[Feature]] = {
+    kind.model_fields["type"].default: kind for kind in (Id, Bucket, Number, Text, Time, History)
+}
 
-__all__ = ["KINDS", "Bucket", "Encoder", "Feature", "Id"]
+__all__ = ["KINDS", "Bucket", "Encoder", "Feature", "History", "Id", "Number", "Text", "Time"]

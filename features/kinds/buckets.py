@@ -1,43 +1,74 @@
-"""Quantile buckets: 0..B-1 from low to high, and B for missing."""
+"""Buckets of a number: 0..B-1 from low to high, and B for missing."""
 
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count, pairwise
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from clickcross.features.errors import InputError
 from clickcross.features.hashing import hash_text, hash_texts
 from clickcross.features.kinds.base import COARSE_BINS, MISSING, Encoder, Feature
-from clickcross.features.values import as_text, parse_numbers
+from clickcross.features.lists import shared
+from clickcross.features.quantities import Mark, parse_numbers
+from clickcross.features.rows import Rows
+from clickcross.features.values import Values, as_text
 
 SIGNIFICANT_DIGITS = 4
-MAX_UNREADABLE_SHARE = 0.01
 
 
 class Bucket(Feature):
     type: Literal["bucket"] = "bucket"
+    # Where the number comes from, if not the column of the feature's name.
+    column: str | None = None
+    product: list[str] | None = Field(None, min_length=2)
+    inner: list[str] | None = Field(None, min_length=2, max_length=2)
+    decimal: Mark | None = None
+    method: Literal["quantile", "log"] = "quantile"
     buckets: int = Field(32, ge=2, le=10_000)
+    boundaries: list[float] | None = Field(None, min_length=1, max_length=10_000)
 
     counted_as = "number"
-    refreshed_daily = False
-    can_refuse = True
+    reading = frozenset(["product", "inner", "decimal", "boundaries"])
 
-    def counted_values(self, texts: pa.Array) -> pa.Array:
-        numbers, unreadable = parse_numbers(texts)
-        return pc.if_else(unreadable, texts, as_text(pa.array(on_grid(numbers))))
+    @model_validator(mode="after")
+    def _every_option_matters(self) -> Self:
+        if self.inner:
+            self._refuse_idle(["column", "product", "decimal"], "on an inner product")
+        if self.product:
+            self._refuse_idle(["column"], "on a product")
+        if self.boundaries:
+            self._refuse_idle(["method", "buckets"], "with boundaries")
+            if any(low >= high for low, high in pairwise(self.boundaries)):
+                raise ValueError("the boundaries must rise.")
+        return self
 
-    def check(self, counts: pa.Table, where: str) -> None:
-        _, unreadable = parse_numbers(counts["value"])
-        impressions = counts["impressions"].to_numpy()
-        bad = impressions * unreadable
-        if bad.sum() > MAX_UNREADABLE_SHARE * impressions.sum():
-            example = counts["value"][int(bad.argmax())].as_py()
-            raise InputError(
-                f"In {where}, {bad.sum():,} of {impressions.sum():,} values are not numbers, such as "
-                f"{example!r}. A bucket needs plain numbers like 1234.5; for categories, use type id."
-            )
+    def columns(self, name: str) -> Sequence[str]:
+        return [] if self.inner else self.product or [self.column or name]
+
+    def members(self, crosses: Mapping[str, Any]) -> Sequence[str]:
+        return self.inner or []
+
+    def read(self, name: str, rows: Rows) -> Values:
+        if self.inner:
+            return _inner_product(*map(rows.values, self.inner))
+        factors = [rows.numbers(column, self.decimal) for column in self.columns(name)]
+        if len(factors) == 1:
+            return factors[0]
+        with np.errstate(all="ignore"):
+            product = np.prod([factor.distinct.to_numpy()[factor.codes] for factor in factors], axis=0)
+        return Values.of_numbers(product, pa.concat_arrays([factor.unreadable for factor in factors]))
+
+    def counted(self, name: str, rows: Rows) -> Values:
+        values = rows.values(name)
+        numbers = values.distinct.to_numpy()
+        if self.boundaries:
+            # The grid could move a number across a boundary.
+            numbers = np.array([-np.inf, *self.boundaries, np.nan])[bucket_ids(self.boundaries, numbers)]
+        snapped, codes = np.unique(numbers if self.boundaries else on_grid(numbers), return_inverse=True)
+        return replace(values, distinct=as_text(pa.array(snapped)), codes=codes[values.codes])
 
     def coarse_bins(self, values: pa.Array) -> np.ndarray:
         """By order of magnitude, so that a change of unit shows."""
@@ -47,11 +78,14 @@ class Bucket(Feature):
 
     def fit(self, counts: pa.Table) -> pa.Array:
         """The lowest value of each bucket but the first."""
-        numbers, _ = parse_numbers(counts["value"])
-        finite = np.flatnonzero(np.isfinite(numbers))
-        ascending = finite[np.argsort(numbers[finite])]
-        starts = _bucket_starts(counts["impressions"].to_numpy()[ascending], self.buckets)
-        return as_text(pa.array(numbers[ascending][starts], pa.float64()))
+        numbers, impressions = finite_counts(counts)
+        if self.boundaries:
+            starts = np.array(self.boundaries) + 0.0
+        elif self.method == "log":
+            starts = _powers(numbers, self.buckets)
+        else:
+            starts = numbers[_quantile_starts(impressions, self.buckets)]
+        return as_text(pa.array(starts, pa.float64()))
 
     def size(self, vocabulary: pa.Array) -> int:
         return len(vocabulary) + 2
@@ -59,15 +93,29 @@ class Bucket(Feature):
     def encoder(self, vocabulary: pa.Array) -> Encoder:
         boundaries, _ = parse_numbers(vocabulary)
 
-        def ids_of(texts: pa.Array) -> np.ndarray:
-            numbers = on_grid(parse_numbers(texts)[0])
-            ids = np.searchsorted(boundaries, numbers, side="right").astype(np.int32)
-            ids[np.isnan(numbers)] = len(boundaries) + 1
-            return ids
+        def ids_of(values: pa.Array) -> np.ndarray:
+            numbers = values.to_numpy()
+            return bucket_ids(boundaries, numbers if self.boundaries else on_grid(numbers))
 
-        return Encoder(
-            ids_of, np.concatenate([[hash_text("-inf")], hash_texts(vocabulary), [hash_text(MISSING)]])
-        )
+        return Encoder(ids_of, bucket_tokens(vocabulary).take)
+
+
+def bucket_ids(boundaries: Sequence[float] | np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    ids = np.searchsorted(boundaries, numbers, side="right").astype(np.int32)
+    ids[np.isnan(numbers)] = len(boundaries) + 1
+    return ids
+
+
+def bucket_tokens(boundaries: pa.Array) -> np.ndarray:
+    return np.concatenate([[hash_text("-inf")], hash_texts(boundaries), [hash_text(MISSING)]])
+
+
+def finite_counts(counts: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    """The finite numbers in ascending order, and their impressions."""
+    numbers, _ = parse_numbers(counts["value"])
+    finite = np.flatnonzero(np.isfinite(numbers))
+    ascending = finite[np.argsort(numbers[finite])]
+    return numbers[ascending], counts["impressions"].to_numpy()[ascending]
 
 
 def on_grid(numbers: np.ndarray) -> np.ndarray:
@@ -81,7 +129,29 @@ def on_grid(numbers: np.ndarray) -> np.ndarray:
         )
 
 
-def _bucket_starts(impressions: np.ndarray, buckets: int) -> list[int]:
+def _inner_product(left: Values, right: Values) -> Values:
+    """Missing where either side is."""
+    rows, _, products = shared(left, right)
+    missing = False
+    for side in (left, right):
+        assert side.offsets is not None
+        missing |= side.distinct.is_null().to_numpy(zero_copy_only=False)[side.codes[side.offsets[:-1]]]
+    return Values.of_numbers(np.where(missing, np.nan, np.bincount(rows, products, np.size(missing))))
+
+
+def _powers(numbers: np.ndarray, buckets: int) -> np.ndarray:
+    """The power of 2 at or below each number; of 4, 8 and so on if those would be too many."""
+    with np.errstate(all="ignore"):
+        for step in count(1):
+            exponents = np.floor(np.sign(numbers) * np.log2(np.abs(numbers)) / step) * step
+            starts = np.where(numbers == 0, 0, np.sign(numbers) * 2.0 ** (np.sign(numbers) * exponents))
+            starts = np.unique(on_grid(starts))[1:]
+            if len(starts) < buckets or step == 64:
+                break
+    return starts[: buckets - 1]
+
+
+def _quantile_starts(impressions: np.ndarray, buckets: int) -> list[int]:
     """Shares out what is left after each bucket, so a heavy value costs one bucket and no more."""
     before = np.concatenate([[0], np.cumsum(impressions)])
     starts, start = [], 0

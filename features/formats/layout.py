@@ -34,9 +34,11 @@ def detect_layout(head: bytes, source: Source, expected: Sequence[str]) -> Layou
     if not width or not (source.header or _names_by_position(splits[separator][0], wanted)):
         return Layout(separator, [f"c{at}" for at in range(width)], skip=0)
 
-    def likelihood(choice: tuple[str, int]) -> tuple[int, bool, bool]:
+    def likelihood(choice: tuple[str, int]) -> tuple[int, bool, bool, bool]:
         cells = splits[choice[0]][choice[1]]
-        return len(wanted & set(map(name_key, cells))), choice[0] == separator, len(cells) == width
+        # A spreadsheet pads its title with separators.
+        is_full = 2 * sum(map(bool, cells)) > width
+        return len(wanted & set(map(name_key, cells))), choice[0] == separator, len(cells) == width, is_full
 
     filled = [(one, at) for one in splits for at, cells in enumerate(splits[one]) if any(cells)]
     separator, at = max(filled, key=likelihood)

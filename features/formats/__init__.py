@@ -1,0 +1,40 @@
+"""Reading a log file. `init`, the ingest tasks and `score` all read through here, so they cannot disagree."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from clickcross.features.columns import first_repeat
+from clickcross.features.errors import InputError
+from clickcross.features.formats.base import LogFile, not_text, readable, text_stream
+from clickcross.features.formats.columnar import Orc, Parquet
+from clickcross.features.formats.delimited import Delimited
+from clickcross.features.formats.json_lines import JsonLines
+from clickcross.features.source import Source
+
+HEAD_BYTES = 1 << 20
+
+
+def open_log(path: Path, source: Source, expected: Sequence[str]) -> LogFile:
+    """Reads the file's columns. `expected` names those by which to recognise its header."""
+    with readable(path):
+        with path.open("rb") as file:
+            magic = file.read(4)
+        # A header could begin with these letters too.
+        is_orc = magic.startswith(b"ORC") and (path.suffix.lower() == ".orc" or Orc.ends_like_one(path))
+        if magic == b"PAR1" or is_orc:
+            log: LogFile = (Orc if is_orc else Parquet).open(path)
+        else:
+            log = _open_text(path, source, expected)
+    if repeated := first_repeat(log.columns):
+        raise InputError(f"{path} has more than one column named {repeated!r}.")
+    return log
+
+
+def _open_text(path: Path, source: Source, expected: Sequence[str]) -> LogFile:
+    with text_stream(path, source.encoding) as stream:
+        head = stream.read(HEAD_BYTES)
+    if b"\0" in head[:4096]:
+        raise not_text(path)
+    if JsonLines.recognises(path, head):
+        return JsonLines.open(path, source.encoding)
+    return Delimited.open(path, head, source, expected)

@@ -1,0 +1,128 @@
+"""What the file formats share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from clickcross.features.columns import find_column, require_column
+from clickcross.features.errors import InputError
+from clickcross.features.values import as_json
+
+BATCH_ROWS = 65_536
+MAX_LINE_BYTES = 8 << 20
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+
+# Called with the text of a line that is no row, and the reason.
+OnMalformed = Callable[[str, str], None]
+# Rows, and their numbers in their file.
+Numbered = Iterator[tuple[pa.RecordBatch, np.ndarray]]
+
+
+class Part(NamedTuple):
+    """Some row groups of a file, which a task can read on their own."""
+
+    groups: range
+    first_row: int
+    # Of the file's rows.
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogFile(ABC):
+    path: Path
+    stored: pa.Schema
+    # Columns with one value for the whole file, as from a folder named country=US.
+    constants: Mapping[str, pa.Scalar] = field(default_factory=dict)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([*self.stored, *((name, value.type) for name, value in self.constants.items())])
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.schema.names)
+
+    @property
+    def where(self) -> str:
+        """Its name in messages."""
+        return str(self.path)
+
+    @property
+    def is_positional(self) -> bool:
+        """Whether its columns are known only by their places."""
+        return False
+
+    def with_constants(self, constants: Mapping[str, pa.Scalar]) -> Self:
+        """The file's own columns win."""
+        new = {name: value for name, value in constants.items() if not find_column(name, self.stored.names)}
+        return replace(self, constants=new) if self.stored.names else self
+
+    def require(self, column: str) -> str:
+        """The file's own spelling of a column that must be there."""
+        if not self.columns:
+            raise InputError(f"{self.path} is empty.")
+        return require_column(column, self.columns, self.where)
+
+    def parts(self) -> list[Part | None]:
+        """None is the whole file."""
+        return [None] if self.columns else []
+
+    def batches(self, on_malformed: OnMalformed, part: Part | None = None) -> Iterator[pa.RecordBatch]:
+        """The rows in order, less empty lines."""
+        with readable(self.path):
+            for batch in self._batches(on_malformed, part) if self.columns else ():
+                added = (pa.repeat(value, batch.num_rows) for value in self.constants.values())
+                yield pa.record_batch([*batch.columns, *added], self.columns)
+
+    def numbered(self, on_malformed: OnMalformed, part: Part | None = None) -> Numbered:
+        """The rows that count as impressions."""
+        first = part.first_row if part else 0
+        for batch in map(self._filled, self.batches(on_malformed, part)):
+            yield batch, np.arange(first, first + batch.num_rows)
+            first += batch.num_rows
+
+    def spell(self, row: dict[str, Any]) -> str:
+        """A row as `rejects` shows it."""
+        return as_json(row)
+
+    @abstractmethod
+    def _batches(self, on_malformed: OnMalformed, part: Part | None) -> Iterator[pa.RecordBatch]: ...
+
+    def _filled(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        return batch
+
+
+def text_stream(path: Path, encoding: str) -> pa.NativeFile:
+    stream = pa.input_stream(str(path), compression=COMPRESSIONS.get(path.suffix.lower()))
+    return pa.transcoding_input_stream(stream, encoding, "utf-8")
+
+
+def not_text(path: Path) -> InputError:
+    return InputError(
+        f"{path} is not Parquet, ORC, or text in the expected encoding. For text that is not UTF-8, set "
+        "source.encoding (init: --encoding); a compressed file's name must end in .gz, .bz2 or .zst."
+    )
+
+
+def too_long(path: Path) -> InputError:
+    return InputError(f"{path} has a row of over {MAX_LINE_BYTES >> 20} MB, or a quote that is never closed.")
+
+
+@contextmanager
+def readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"There is no file {path}.") from None
+    except (OSError, pa.ArrowInvalid, UnicodeError) as error:
+        if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
+            raise not_text(path) from None
+        if "straddl" in str(error):
+            raise too_long(path) from None
+        raise InputError(f"{path} cannot be read; it may be damaged or cut short: {error}") from None

@@ -1,0 +1,83 @@
+"""Rows of different lengths, kept flat: row i holds the items offsets[i]..offsets[i+1]."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+BAG_TYPE = pa.list_(pa.struct([("id", pa.int32()), ("weight", pa.float32())]))
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def offsets_in(lists: pa.Array) -> np.ndarray:
+    """Those of `lists.flatten()`."""
+    return offsets_of(pc.list_value_length(lists).fill_null(0).to_numpy())
+
+
+def rows_of(offsets: np.ndarray) -> np.ndarray:
+    """Each item's row."""
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+
+
+def places_of(offsets: np.ndarray) -> np.ndarray:
+    """Each item's place in its row."""
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
+
+
+def take(offsets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets of these rows on their own, and where their items were."""
+    lengths = offsets[rows + 1] - offsets[rows]
+    taken = offsets_of(lengths)
+    return taken, np.arange(taken[-1]) + np.repeat(offsets[rows] - taken[:-1], lengths)
+
+
+def combinations(
+    members: Sequence[np.ndarray | None],
+) -> tuple[np.ndarray | None, Sequence[np.ndarray | slice]]:
+    """Row by row, every way to pick one item of each member: the offsets, and each member's picks.
+
+    A member is its offsets, or None if it has one item in every row. The last member varies fastest.
+    """
+    lengths = [np.diff(offsets) for offsets in members if offsets is not None]
+    if not lengths:
+        return None, [slice(None)] * len(members)
+    combined = offsets_of(np.prod(lengths, axis=0))
+    rows, rest, picks = rows_of(combined), places_of(combined), []
+    for offsets in reversed(members):
+        if offsets is None:
+            picks.append(rows)
+        else:
+            rest, place = np.divmod(rest, lengths.pop()[rows])
+            picks.append(offsets[rows] + place)
+    return combined, picks[::-1]
+
+
+class Bag(NamedTuple):
+    """A field with several weighted ids in each row, which the model pools into one."""
+
+    offsets: np.ndarray
+    ids: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, column: pa.Array) -> "Bag":
+        return cls(offsets_in(column), *(part.to_numpy() for part in column.flatten().flatten()))
+
+    @classmethod
+    def joined(cls, bags: Sequence["Bag"]) -> "Bag":
+        offsets, ids, weights = zip(*bags, strict=True)
+        lengths = np.concatenate([np.diff(own) for own in offsets])
+        return cls(offsets_of(lengths), np.concatenate(ids), np.concatenate(weights))
+
+    def take(self, rows: np.ndarray) -> "Bag":
+        offsets, items = take(self.offsets, rows)
+        return Bag(offsets, self.ids[items], self.weights[items])
+
+    def to_arrow(self) -> pa.Array:
+        items = pa.StructArray.from_arrays([self.ids, self.weights], fields=list(BAG_TYPE.value_type))
+        return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), items)

@@ -1,0 +1,62 @@
+"""Some raw rows, and the values that a spec's features read from them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import pyarrow as pa
+
+from clickcross.features.errors import InputError
+from clickcross.features.quantities import Mark, parse_numbers
+from clickcross.features.values import Values
+
+if TYPE_CHECKING:
+    from clickcross.features.spec import Spec
+    from clickcross.features.track_record import TrackRecord
+
+
+class Raw(NamedTuple):
+    # Keyed as in `Spec.columns`.
+    columns: Mapping[str, pa.Array]
+    # UTC timestamps, where the spec uses them.
+    times: pa.Array | None = None
+    # For each history feature, what was known before these rows.
+    history: Mapping[str, "TrackRecord"] = {}
+
+    @property
+    def rows(self) -> int:
+        return len(next(iter(self.columns.values())) if self.times is None else self.times)
+
+    def sliced(self, rows: slice) -> "Raw":
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return Raw(columns, None if self.times is None else self.times[rows], self.history)
+
+
+class Rows:
+    def __init__(self, spec: "Spec", raw: Raw) -> None:
+        self.spec, self.raw = spec, raw
+        self._read: dict[str, Values] = {}
+
+    def values(self, feature: str) -> Values:
+        if feature not in self._read:
+            self._read[feature] = self.spec.features[feature].read(feature, self)
+        return self._read[feature]
+
+    def texts(self, name: str) -> Values:
+        column = self.raw.columns[name]
+        if pa.types.is_nested(column.type):
+            raise InputError(
+                f"The column {name!r} holds lists or maps. Its feature needs {{type: id, multi: true}}."
+            )
+        return Values.of(column)
+
+    def numbers(self, name: str, decimal: Mark | None) -> Values:
+        texts, kind = self.texts(name), self.raw.columns[name].type
+        typed = pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+        try:
+            numbers, unreadable = parse_numbers(texts.distinct, None if typed else decimal)
+        except InputError as error:
+            raise InputError(f"In column {name!r}, {error}") from None
+        if unreadable.any():
+            texts = replace(texts, unreadable=texts.distinct.take(texts.codes[unreadable[texts.codes]]))
+        return replace(texts, distinct=pa.array(numbers))

@@ -1,0 +1,76 @@
+"""What a history feature looks its rows up in: impressions and clicks by key, over some days."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from clickcross.features.files import atomically
+from clickcross.features.hashing import HashIndex, absorb, hash_texts
+from clickcross.features.kinds import Bucket
+from clickcross.features.kinds.history import JOINER
+from clickcross.features.quantities import parse_numbers
+from clickcross.features.values import column_of
+
+if TYPE_CHECKING:
+    from clickcross.features.encoding import Encoding
+
+TOTALS = b"clickcross.totals"
+
+
+class TrackRecord:
+    def __init__(self, encoding: "Encoding", name: str, table: pa.Table) -> None:
+        """`table` is from `tabulate`."""
+        self._hashes_of = _key_hasher(encoding, name)
+        self._index = HashIndex(table["key"].to_numpy())
+        # The last row answers for unknown keys.
+        self._counts = np.stack([np.append(table[part], 0) for part in ("impressions", "clicks")], axis=1)
+        self.impressions, self.clicks = json.loads(table.schema.metadata[TOTALS])
+
+    def counts_of(self, keys: pa.Array) -> np.ndarray:
+        """Each key's impressions and clicks."""
+        return self._counts[self._index.find(self._hashes_of(keys))]
+
+
+def tabulate(encoding: "Encoding", name: str, counts: pa.Table) -> pa.Table:
+    """From a history feature's merged counts. Past its cap, the most shown keys stay."""
+    keys = _key_hasher(encoding, name)(column_of(counts["value"]))
+    summed = pl.DataFrame(counts.drop_columns("value")).with_columns(key=keys).group_by("key").sum()
+    totals = [summed["impressions"].sum(), summed["clicks"].sum()]
+    kept = summed.sort(["impressions", "key"], descending=[True, False]).head(
+        encoding.spec.histories[name].top_k
+    )
+    return kept.to_arrow().replace_schema_metadata({TOTALS: json.dumps(totals)})
+
+
+def save_table(table: pa.Table, path: Path) -> None:
+    with atomically(path) as draft:
+        pq.write_table(table, draft, use_dictionary=["impressions", "clicks"])
+
+
+def load_records(encoding: "Encoding", paths: Mapping[str, Path]) -> dict[str, TrackRecord]:
+    return {name: TrackRecord(encoding, name, pq.ParquetFile(path).read()) for name, path in paths.items()}
+
+
+def _key_hasher(encoding: "Encoding", name: str) -> Callable[[pa.Array], np.ndarray]:
+    """Numbers are counted on their grid, and only here meet the encoding's buckets."""
+    spec = encoding.spec
+    members = spec.members_of(name)
+
+    def hashes_of(keys: pa.Array) -> np.ndarray:
+        parts, states = pc.split_pattern(keys, JOINER), np.zeros(len(keys), np.uint64)
+        for at, member in enumerate(members):
+            texts, encoder = pc.list_element(parts, at), encoding.encoders[member]
+            if isinstance(spec.features[member], Bucket):
+                absorb(states, encoder.tokens_of(encoder.ids_of(pa.array(parse_numbers(texts)[0]))))
+            else:
+                absorb(states, hash_texts(texts))
+        return states
+
+    return hashes_of
