@@ -73,7 +73,7 @@ class CountTask(NamedTuple):
 
 
 def counted_features(events: Events, spec: Spec, names: Iterable[str]) -> dict[str, Counted]:
-    stored = events.stored_columns(spec)
+    stored = events.stored_columns(spec.columns)
     return {
         name: Counted(spec, name, {column: stored[column] for column in spec.columns_of(name)})
         for name in names

@@ -118,7 +118,7 @@ class Features:
         fields = [(column, TYPES[self._spec.shapes[field]]) for field, column in self.columns.items()]
         schema = pa.schema([*stamps, (ENCODING, pa.string()), *fields])
         history = self._histories.files(folder, days)
-        job = EncodeJob(table, folder, events.stored_columns(self._spec), schema, history)
+        job = EncodeJob(table, folder, events.stored_columns(self._spec.columns), schema, history)
         tasks = list(_tasks(events, days))
         results = spark.run_tasks("Encoding", partial(_encode_task, job), tasks)
         built = {day: was for day, was in self._built.items() if day not in gone}

@@ -1,6 +1,6 @@
 """A pinned version of the `events` table, as the later stages see it."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from itertools import chain
 from math import ceil
@@ -18,7 +18,6 @@ from clickcross.features.rowgroups import RowGroup, row_groups
 from clickcross.features.rows import Raw
 from clickcross.features.settings import as_timedelta
 from clickcross.features.source import Source
-from clickcross.features.spec import Spec
 
 # Work on many days is committed in parts of about this size, so that a kill loses little.
 COMMIT_ROWS = 200_000_000
@@ -115,10 +114,10 @@ class Events:
             rows += self.days[day].rows
         yield batch
 
-    def stored_columns(self, spec: Spec) -> dict[str, str]:
-        """The name in `events` of each column that the spec reads."""
+    def stored_columns(self, columns: Iterable[str]) -> dict[str, str]:
+        """The name in `events` of each of these source columns."""
         known = list(self.deliveries.columns)
-        return {column: stored_name(require_column(column, known, "the logs")) for column in spec.columns}
+        return {column: stored_name(require_column(column, known, "the logs")) for column in columns}
 
     def row_groups(self, days: Iterable[str]) -> dict[str, list[RowGroup]]:
         groups = {day: row_groups(paths) for day, paths in self._snapshot.paths(days).items()}
@@ -131,26 +130,33 @@ class Events:
                 )
         return groups
 
-    def groups_from(self, days: Iterable[str], order: int) -> list[RowGroup]:
-        reaching = [day for day in days if self.days[day].total.newest_order >= order]
-        return [group for group in chain(*self.row_groups(reaching).values()) if group.highest_order >= order]
+    def days_from(self, days: Iterable[str], order: int) -> list[str]:
+        return [day for day in days if self.days[day].total.newest_order >= order]
 
-    def rows_in(self, days: Iterable[str], orders: range, spec: Spec) -> Iterator[Labelled]:
+    def groups_from(self, days: Iterable[str], order: int) -> list[RowGroup]:
+        return [
+            group
+            for group in chain(*self.row_groups(self.days_from(days, order)).values())
+            if group.highest_order >= order
+        ]
+
+    def rows_in(self, days: Iterable[str], orders: range, columns: Sequence[str]) -> Iterator[Labelled]:
         for day in days:
             for group in self.groups_from([day], orders.start):
                 if group.lowest_order < orders.stop:
-                    yield _labelled(day, group, spec, orders)
+                    yield _labelled(day, group, columns, orders)
 
-    def sample(self, day: str, rows: int, spec: Spec) -> Iterator[Labelled]:
-        """About this many rows, spread over the day."""
-        groups = self.row_groups([day])[day]
-        groups = groups[:: ceil(len(groups) / SAMPLED_GROUPS)]
+    def sample(self, day: str, rows: int, columns: Sequence[str]) -> Iterator[Labelled]:
+        """About this many of the day's ripe rows, spread over it; all of them if it has no more."""
+        groups = [group for group in self.row_groups([day])[day] if group.lowest_order < self.unripe]
+        if self.days[day].rows > rows:
+            groups = groups[:: ceil(len(groups) / SAMPLED_GROUPS)]
         every = slice(None, None, ceil(sum(group.rows for group in groups) / rows))
         for group in groups:
-            _, raw, labels, weights = _labelled(day, group, spec, ALL_ORDERS)
+            _, raw, labels, weights = _labelled(day, group, columns, range(self.unripe))
             yield Labelled(day, raw.sliced(every), labels[every], weights[every])
 
 
-def _labelled(day: str, group: RowGroup, spec: Spec, orders: range) -> Labelled:
-    raw, labels = read_raw(group, {name: stored_name(name) for name in spec.columns}, spec.needs_time, orders)
+def _labelled(day: str, group: RowGroup, columns: Sequence[str], orders: range) -> Labelled:
+    raw, labels = read_raw(group, {name: stored_name(name) for name in columns}, True, orders)
     return Labelled(day, raw, labels, group.read([WEIGHT], orders=orders)[WEIGHT].to_numpy())

@@ -2,9 +2,12 @@
 
 import json
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
@@ -42,7 +45,25 @@ class Warehouse:
         ]
         self.models = path / "models"
         self.history = path / "_history"
+        self.comparison = path / "_comparison.json"
         self.scratch = path / "_ingesting"
+
+    @contextmanager
+    def sandbox(self) -> Iterator["Warehouse"]:
+        """The same events, counts and checks, with encodings, features and models that are thrown away."""
+        sandbox, folder = copy(self), self.path / "_sandbox"
+        shutil.rmtree(folder, ignore_errors=True)
+        # A name of its own, since Spark's workers remember files by their paths.
+        own = folder / uuid4().hex
+        sandbox.vocabulary, sandbox.features = (
+            Table(own / "vocabulary", "encoding"),
+            Table(own / "features", DAY),
+        )
+        sandbox.models = own / "models"
+        try:
+            yield sandbox
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def encoding_folder(self, encoding_id: str) -> Path:
         return self.vocabulary.path / f"encoding={encoding_id}"

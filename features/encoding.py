@@ -71,6 +71,15 @@ class Encoding:
     def encoders(self) -> dict[str, Encoder]:
         return {name: kind.encoder(self.vocabularies[name]) for name, kind in self.spec.features.items()}
 
+    def tokens(self, field: str) -> np.ndarray:
+        """For each of the field's ids, a number that stays the same when a new vocabulary moves the id."""
+        ids = np.arange(self.sizes[field], dtype=np.int32)
+        moves = field in self.encoders and self.spec.features[field].refreshed_daily
+        return self.encoders[field].tokens_of(ids) if moves else ids.astype(np.uint64)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Encoding, (self.spec, self.vocabularies)
+
     def encode(self, raw: Raw) -> Encoded:
         rows, spec, encoded = Rows(self.spec, raw), self.spec, Encoded({}, {}, {})
         crossed = {member for cross in spec.crosses.values() for member in cross.of}

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from clickcross.jobs.champions import promote as promote
     from clickcross.jobs.champions import rollback as rollback
     from clickcross.jobs.cleanup import gc as gc
+    from clickcross.jobs.comparing import compare as compare
     from clickcross.jobs.config import Config as Config
     from clickcross.jobs.config import load_config as load_config
     from clickcross.jobs.days import accept_day as accept_day
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from clickcross.jobs.days import day_arrived as day_arrived
     from clickcross.jobs.days import skip_day as skip_day
     from clickcross.jobs.demo_run import demo as demo
+    from clickcross.jobs.exporting import export as export
     from clickcross.jobs.installing import install as install
     from clickcross.jobs.overview import status as status
     from clickcross.jobs.pipeline import features as features
@@ -27,7 +29,9 @@ if TYPE_CHECKING:
     from clickcross.jobs.pipeline import run as run
     from clickcross.jobs.pipeline import train as train
     from clickcross.jobs.scoring import score as score
+    from clickcross.jobs.spark_scoring import score_spark as score_spark
     from clickcross.jobs.starter import init as init
+    from clickcross.train.preparer import Preparer as Preparer
     from clickcross.train.scorer import Scorer as Scorer
 
 # Imported on first use, so that `--help` does not wait for Arrow or torch.
@@ -44,6 +48,10 @@ _HOMES = {
     "jobs.pipeline": ["features", "ingest", "run", "train"],
     "jobs.scoring": ["score"],
     "jobs.starter": ["init"],
+    "jobs.comparing": ["compare"],
+    "jobs.exporting": ["export"],
+    "jobs.spark_scoring": ["score_spark"],
+    "train.preparer": ["Preparer"],
     "train.scorer": ["Scorer"],
 }
 

@@ -30,6 +30,7 @@ RUNS_SCHEMA = pa.schema(
             (name, pa.int64())
             for name in ("events_version", "features_version", "rows_learned", "holdout_rows")
         ),
+        ("gauc", pa.float64()),
         *((prefix + name, pa.float64()) for prefix in ("", "champion_") for name in METRICS),
     ]
 )

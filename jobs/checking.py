@@ -185,8 +185,8 @@ class Checker:
         history = Histories(self._warehouse, self._events, self._verdicts, spec).files(
             self._registry.folder(), [day]
         )
-        logits, labels, weights = scored_events(
-            self._events.sample(day, SCORED_ROWS, spec), self._scorer, history
+        logits, labels, weights, _ = scored_events(
+            self._events.sample(day, SCORED_ROWS, spec.columns), self._scorer, history
         )
         auc = metrics_of(logits, labels, weights)["auc"]
         expected = champion.gate.metrics["auc"] - 2 * auc_error(

@@ -37,6 +37,7 @@ Backend = Annotated[
 ]
 Full = Annotated[bool, Option("--full", help="Retrain from nothing, even where a warm start would do.")]
 Promote = Annotated[bool, Option(help="Make the model the champion if it passes the gate.")]
+Bundle = Annotated[str | None, Option(metavar="ID|DIR", help="A model or bundle.  [default: the champion]")]
 Refit = Annotated[bool, Option("--refit", help="Fit the bucket boundaries anew.")]
 
 
@@ -255,21 +256,49 @@ def skip(config: "jobs.Config", day: Day) -> Any:
 def score(
     file: Path,
     out: Annotated[Path, Option(metavar="FILE", help="A .csv, .tsv or .parquet file to write.")],
-    model: Annotated[
-        str | None, Option(metavar="ID|DIR", help="A model or bundle.  [default: the champion]")
-    ] = None,
+    model: Bundle = None,
     config: ConfigFile = DEFAULT_CONFIG,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Copy a file's rows, in order, with a column p_click."""
     execute(
-        lambda: jobs.score(
-            file, out, model=model, config=jobs.load_config(config, overrides) if overrides else config
-        ),
+        lambda: jobs.score(file, out, model=model, config=_lazily(config, overrides)),
         summaries.scored,
         as_json,
     )
+
+
+@app.command()
+def export(
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
+    model: Bundle = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model's network as ONNX, beside its encoding."""
+    execute(
+        lambda: jobs.export(out, model=model, config=_lazily(config, overrides)), summaries.exported, as_json
+    )
+
+
+def _lazily(config: Path, overrides: list[str] | None) -> "jobs.Config | Path":
+    """A bundle's folder needs no config file."""
+    return jobs.load_config(config, overrides) if overrides else config
+
+
+@configured(app, summaries.compared)
+def compare(
+    config: "jobs.Config",
+    entries: Annotated[
+        list[str], Argument(metavar="MODEL|FILE...", help="Model names, all, or config files.")
+    ],
+    days: Annotated[int | None, Option(metavar="N", help="Backtest on each of the N newest days.")] = None,
+    date: Date = None,
+) -> Any:
+    """Train several models on the same rows, and show each one's gain beside its cost."""
+    return jobs.compare(entries, config, date=date, days=days)
 
 
 @app.command()

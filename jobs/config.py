@@ -21,7 +21,13 @@ from clickcross.features.health import CheckSettings
 from clickcross.features.settings import Duration, Settings, as_timedelta
 from clickcross.features.source import Source
 from clickcross.features.spec import Definitions, Spec
-from clickcross.train.settings import GateSettings, ModelSettings, RetrainSettings, TrainSettings
+from clickcross.train.settings import (
+    GateSettings,
+    MetricSettings,
+    ModelSettings,
+    RetrainSettings,
+    TrainSettings,
+)
 
 FORMAT = 1
 
@@ -42,6 +48,7 @@ class Config(Definitions):
     holdout: Holdout = Holdout()
     retrain: RetrainSettings = RetrainSettings()
     gate: GateSettings = GateSettings()
+    metrics: MetricSettings = MetricSettings()
     arrival: Arrival = Arrival()
     checks: CheckSettings = CheckSettings()
     freshness: Freshness = Freshness()
@@ -68,6 +75,12 @@ class Config(Definitions):
                     raise ValueError(
                         f"model.{side}: {name!r} is no feature or cross. {suggestion(name, self.fields)}"
                     )
+        embedded = self.model.deep or list(self.features)
+        for name in [*(self.model.tower or ()), *(name for pair in self.model.pairs or () for name in pair)]:
+            if name not in embedded:
+                raise ValueError(
+                    f"model.tower and model.pairs: {name!r} is not embedded. {suggestion(name, embedded)}"
+                )
         tables = [(f"source.tables.{name}", table.path) for name, table in self.source.tables.items()]
         for where, path in (("warehouse", self.warehouse), ("source.path", self.source.path), *tables):
             if "://" in path:
@@ -84,7 +97,7 @@ class Config(Definitions):
     @property
     def logs(self) -> Logs:
         path, tables = SourcePath(self.source.path, self._base), SideTables(self.source, self._base)
-        return Logs(self.source, path, tables, self.arrival, self.columns)
+        return Logs(self.source, path, tables, self.arrival, [*self.columns, *self.metrics.columns])
 
     def today(self) -> str:
         return str(datetime.now(ZoneInfo(self.source.timezone)).date())

@@ -57,6 +57,7 @@ class Trained:
     rows: dict[str, int]
     holdout: str
     metrics: dict[str, float | None]
+    segments: dict[str, dict[str, dict[str, int | float | None]]]
     epochs: int
     workers: int
     transport: str
@@ -75,6 +76,7 @@ class DailyRun:
         self._events = events = Events(warehouse, config.source)
         self._until = until
         events.require_rows(until)
+        events.stored_columns(config.metrics.columns)
         checked = Checker(config, warehouse, events).check(until)
         self._seconds, self.training_seconds = dict(checked.seconds), {"train": 0.0}
         champion = self._registry.champion_manifest()
@@ -157,7 +159,7 @@ class DailyRun:
             self._training.mode,
             champion and champion.id,
         )
-        return f"{window[-1]}-{self._config.model.name}-{fingerprint(inputs)[:10]}"
+        return f"{window[-1]}-{self._config.model.short_name}-{fingerprint(inputs)[:10]}"
 
     def _challenger(self) -> tuple[Manifest, bool]:
         model_id = self._model_id()
@@ -217,5 +219,6 @@ class DailyRun:
             rows=manifest.rows,
             holdout="newest" if self._config.source.time else "random",
             metrics=manifest.gate.metrics,
+            segments=manifest.gate.segments,
             **manifest.outcome.model_dump(include=reported),
         )

@@ -22,8 +22,9 @@ from clickcross.features.labels import SPELLINGS
 from clickcross.features.values import as_text, canonical_ids
 from clickcross.jobs.config import ConfigLike, load_config
 from clickcross.train.bundle import MANIFEST_FILE
+from clickcross.train.preparer import Problems
 from clickcross.train.registry import Registry
-from clickcross.train.scorer import Problems, Scorer
+from clickcross.train.scorer import Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def score(
             f"--out must name a new file, and {out} is {'a folder' if out.is_dir() else 'the input'}."
         )
     with progress.timed(seconds, "score"):
-        scorer = Scorer(_bundle(model, config))
+        scorer = Scorer(bundle_of(model, config))
         log = _open(file, scorer)
         if find_column(SCORE, log.columns):
             raise InputError(f"{file} has a column {SCORE!r} already.")
@@ -70,12 +71,8 @@ def score(
     return Scored(scorer.manifest.id, problems.rows, out, seconds)
 
 
-def names_a_bundle(model: str | Path | None) -> bool:
-    return model is not None and (Path(model, MANIFEST_FILE).exists() or len(Path(model).parts) > 1)
-
-
-def _bundle(model: str | Path | None, config: ConfigLike) -> Path:
-    if model is not None and names_a_bundle(model):
+def bundle_of(model: str | Path | None, config: ConfigLike) -> Path:
+    if model is not None and (Path(model, MANIFEST_FILE).exists() or len(Path(model).parts) > 1):
         return Path(model)
     return Registry(load_config(config).open_warehouse().models).folder(str(model) if model else None)
 

@@ -45,8 +45,8 @@ crosses:
   # {example}
 
 model:
-  name: wide_deep  # or lr, dcn
-
+  name: wide_deep  # `clickcross compare all` shows what the others would gain and cost
+{metrics}
 train:
   window: 28d  # how many of the newest days to learn from
 """
@@ -167,11 +167,13 @@ def _render(source: Source, verdicts: dict[str, Verdict], rows: int) -> str:
         f"  {entries[name]:{width}}  # {why}" if feature else f"  # {_scalar(name)} is left out: {why}"
         for name, (feature, why) in verdicts.items()
     ]
+    users = [name for name in entries if re.fullmatch(r"u(ser)?[_ ]?id|user", name, re.IGNORECASE)]
     return TEMPLATE.format(
         format=FORMAT,
         source="\n".join(f"  {key}: {_scalar(value)}" for key, value in stated.items()),
         rows=rows,
         features="\n".join(lines),
+        metrics="".join(f"\nmetrics:\n  user: {_scalar(name)}  # for GAUC\n" for name in users[:1]),
         clock="\n  # hour_of_day: {type: time, part: hour}" if source.time else "",
         example=f"my_cross: {{of: [{', '.join(map(_scalar, list(entries)[:2]))}], buckets: 100000}}",
     )

@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from clickcross.jobs.champions import Champion, Models
     from clickcross.jobs.checking import Checked
     from clickcross.jobs.cleanup import Collected
+    from clickcross.jobs.comparing import Comparison
     from clickcross.jobs.daily import FeaturesResult
     from clickcross.jobs.days import Arrived, Decided
     from clickcross.jobs.demo_run import DemoResult
+    from clickcross.jobs.exporting import Exported
     from clickcross.jobs.installing import Installed
     from clickcross.jobs.overview import Plan, Status
     from clickcross.jobs.pipeline import IngestResult, RunResult
@@ -73,6 +75,10 @@ def ran(result: RunResult) -> str:
             f"train     up to date: {result.why if result.mode == 'none' else 'this model exists already'}"
         )
     lines.append(f"holdout   {_metrics(result.metrics)} on {result.rows['holdout']:,} {result.holdout} rows")
+    for column, values in result.segments.items():
+        lines += [
+            f"          {column}={value}: {_metrics(own)} on {own['rows']:,}" for value, own in values.items()
+        ]
     lines.append(f"gate      {'passed' if result.passed else 'refused'}: {result.gate}")
     lines.append(f"model     {result.model_id}, {'the champion' if result.promoted else 'not promoted'}")
     return "\n".join(lines)
@@ -164,6 +170,44 @@ def scored(result: Scored) -> str:
     return f"Scored {_some(result.rows, 'row')} with {result.model_id} into {result.out} ({_took(result.seconds)})."
 
 
+def exported(result: Exported) -> str:
+    return f"Exported {result.model_id} to {result.out}. It scores within {result.difference:.0e} of torch."
+
+
+def compared(result: Comparison) -> str:
+    rows = [
+        [
+            "",
+            "model",
+            "auc",
+            "against first",
+            "logloss",
+            "against first",
+            "parameters",
+            "flops/row",
+            "train rows/s",
+            "ms for 1, 200 rows",
+        ]
+    ]
+    for at, entry in enumerate(result.entries):
+        row = ["*" * entry.unbeaten, entry.name]
+        for name, difference in entry.against_first.items():
+            row += [
+                _number(entry.metrics[name]),
+                "{:+.4f} ± {:.4f}".format(*difference) if at and difference else "",
+            ]
+        row += [f"{count:,}" for count in (entry.parameters, entry.flops_per_row, entry.rows_per_second)]
+        rows.append([*row, ", ".join(f"{spent:.1f}" for spent in entry.latency_ms.values())])
+    if "gauc" in result.entries[0].metrics:
+        for row, cell in zip(
+            rows, ["gauc", *(_number(one.metrics["gauc"]) for one in result.entries)], strict=True
+        ):
+            row.insert(6, cell)
+    scored = f"rows of {_days(result.days)}" if result.days else "rows of the holdout"
+    note = f"On {result.rows:,} {scored}, with 95% intervals. * No other has both a lower logloss and fewer FLOPs."
+    return "\n".join([*_table(rows), "", note])
+
+
 def demonstrated(result: DemoResult) -> str:
     return "\n".join(
         [
@@ -200,7 +244,8 @@ def _number(value: float | None) -> str:
 
 
 def _metrics(metrics: Mapping[str, float | None]) -> str:
-    return f"AUC {_number(metrics['auc'])}  logloss {_number(metrics['logloss'])}"
+    by_user = f"  GAUC {_number(metrics['gauc'])}" if "gauc" in metrics else ""
+    return f"AUC {_number(metrics['auc'])}  logloss {_number(metrics['logloss'])}{by_user}"
 
 
 def _need(need: Need) -> str:

@@ -4,6 +4,8 @@ import logging
 import shutil
 from datetime import UTC, date, datetime
 from itertools import chain, pairwise
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +18,11 @@ from clickcross.features.encoding import Encoding
 from clickcross.features.errors import ClickcrossError, InputError
 from clickcross.features.order import NEWEST
 from clickcross.features.rowgroups import row_groups
+from clickcross.jobs.config import Config
 from clickcross.jobs.judging import judge_challenger
 from clickcross.jobs.serving import refresh_history
 from clickcross.jobs.training_plan import Planner, Training, settings_fingerprint
-from clickcross.train.bundle import Lineage, Manifest
+from clickcross.train.bundle import Lineage, Manifest, Outcome
 from clickcross.train.checkpoint import CHECKPOINT_FILE
 from clickcross.train.launch import Launch
 from clickcross.train.memory import require_room
@@ -33,6 +36,17 @@ from clickcross.train.warm_start import WarmStart
 log = logging.getLogger(__name__)
 
 
+class Weights(NamedTuple):
+    """What went into the weights in a working folder."""
+
+    encoding: Encoding
+    cut: Cut
+    rows: dict[str, int]
+    holdout_clicks: int
+    base_rate: float
+    outcome: Outcome
+
+
 def train_challenger(
     warehouse: Warehouse,
     events: Events,
@@ -44,39 +58,14 @@ def train_challenger(
 ) -> None:
     """Trains and judges in a working folder, which survives a kill, and then moves the bundle into place."""
     config, champion, registry = planner.config, planner.champion, Registry(warehouse.models)
-    launch = Launch.choose(config.train.workers, config.train.backend, config.train.device)
-    parent = champion if training.mode == "warm" else None
-    cut = find_cut(events, planner.window, config.holdout, planner.seen)
+    parent, work = champion if training.mode == "warm" else None, registry.work_path / model_id
     if not config.source.time:
         log.info("The logs have no time column, so the holdout is a seeded random sample of the newest rows.")
-    parts = _parts(warehouse, events, training.days, cut, parent)
-    if not parts["train"].rows and not parent:
-        raise InputError("The holdout leaves no rows to train on. Lower holdout.max_share.")
-
-    before, whole = (events.totals(planner.window, before=order) for order in (cut.holdout, cut.end))
-    # Rounded, so that the last bits of a sum cannot tell of the holdout's labels.
-    mean_weight = float(np.float32(before.weight / max(before.rows, 1))) or 1.0
-    # Half a click either way keeps it off 0 and 1.
-    base_rate = float(np.float32((before.clicked_weight / mean_weight + 0.5) / (before.rows + 1)))
-
-    encoding, work = Encoding.load(warehouse.encoding_folder(fitted.id)), registry.work_path / model_id
-    require_room(bytes_of(fields_of(encoding), config.model.model_dump()), launch.workers)
-    encoding.save(work)
-    job = TrainJob(
-        model=config.model,
-        settings=config.train,
-        fields=fields_of(encoding),
-        columns=Features(warehouse, events, encoding.spec).columns,
-        **parts,
-        epoch_rows=whole.rows,
-        base_rate=base_rate,
-        click_share=before.clicks / max(before.rows, 1),
-        mean_weight=mean_weight if config.source.weight else None,
-        warm_start=WarmStart.between(registry.folder(parent.id), encoding) if parent else None,
-        out=work,
+    trained = train_weights(
+        config, warehouse, events, planner.window, training.days, fitted.id, work, planner.seen, parent
     )
-    outcome = launch.run(job)[0]
-    verdict = judge_challenger(warehouse, events, planner, cut, base_rate, work)
+    trained.encoding.save(work)
+    verdict = judge_challenger(warehouse, events, planner, trained.cut, trained.base_rate, work)
     refresh_history(warehouse, events, work, until)
     Manifest(
         id=model_id,
@@ -86,9 +75,9 @@ def train_challenger(
         encoding=fitted.id,
         delta_versions={"events": events.version, "features": warehouse.features.snapshot().version},
         days=(parent.days if parent else {}) | {day: events.ripe_parts(day) for day in training.days},
-        cut=cut._asdict(),
-        rows={name: part.rows for name, part in parts.items()},
-        holdout_clicks=whole.clicks - before.clicks,
+        cut=trained.cut._asdict(),
+        rows=trained.rows,
+        holdout_clicks=trained.holdout_clicks,
         lineage=Lineage(
             mode=training.mode,
             why=training.why,
@@ -97,7 +86,7 @@ def train_challenger(
             settings=settings_fingerprint(config),
             boundaries=fitted.boundaries,
         ),
-        outcome=outcome,
+        outcome=trained.outcome,
         gate=verdict,
     ).save(work)
     # The checkpoint goes first: it is of no use without the evaluated weights.
@@ -110,6 +99,52 @@ def train_challenger(
         leftover.unlink(missing_ok=True)
     shutil.rmtree(registry.path / model_id, ignore_errors=True)
     work.rename(registry.path / model_id)
+
+
+def train_weights(
+    config: Config,
+    warehouse: Warehouse,
+    events: Events,
+    window: list[str],
+    days: list[str],
+    encoding_id: str,
+    work: Path,
+    seen: Cut | None = None,
+    parent: Manifest | None = None,
+    finish: bool = True,
+) -> Weights:
+    """Reads `days` of the window. `seen` is the champion's cut, and `parent` the model to start warm from."""
+    launch = Launch.choose(config.train.workers, config.train.backend, config.train.device)
+    encoding = Encoding.load(warehouse.encoding_folder(encoding_id))
+    require_room(bytes_of(fields_of(encoding), config.model.model_dump()), launch.workers)
+    cut = find_cut(events, window, config.holdout, seen)
+    parts = _parts(warehouse, events, days, cut, parent)
+    if not parts["train"].rows and not parent:
+        raise InputError("The holdout leaves no rows to train on. Lower holdout.max_share.")
+
+    before, whole = (events.totals(window, before=order) for order in (cut.holdout, cut.end))
+    # Rounded, so that the last bits of a sum cannot tell of the holdout's labels.
+    mean_weight = float(np.float32(before.weight / max(before.rows, 1))) or 1.0
+    # Half a click either way keeps it off 0 and 1.
+    base_rate = float(np.float32((before.clicked_weight / mean_weight + 0.5) / (before.rows + 1)))
+    job = TrainJob(
+        model=config.model,
+        settings=config.train,
+        fields=fields_of(encoding),
+        columns=Features(warehouse, events, encoding.spec).columns,
+        **parts,
+        epoch_rows=whole.rows,
+        base_rate=base_rate,
+        click_share=before.clicks / max(before.rows, 1),
+        mean_weight=mean_weight if config.source.weight else None,
+        warm_start=WarmStart.between(Registry(warehouse.models).folder(parent.id), encoding)
+        if parent
+        else None,
+        out=work,
+        finish=finish,
+    )
+    rows = {name: part.rows for name, part in parts.items()}
+    return Weights(encoding, cut, rows, whole.clicks - before.clicks, base_rate, launch.run(job)[0])
 
 
 def _parts(

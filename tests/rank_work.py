@@ -2,6 +2,7 @@
 
 import os
 import time
+from copy import deepcopy
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +14,11 @@ from clickcross.features.rowgroups import row_groups
 from clickcross.train.batch import Batch, Inputs
 from clickcross.train.embedding import Fields
 from clickcross.train.loop import Rates, Trainer
+from clickcross.train.models import NAMES
 from clickcross.train.network import Network
 from clickcross.train.row_optimizer import RowRule
 from clickcross.train.selection import Selection
+from clickcross.train.settings import ModelSettings
 from clickcross.train.stream import Reading, Stream
 
 COLUMNS = {"number": "id", "a b": "id"}
@@ -42,10 +45,11 @@ def write_groups(folder, sizes, clicks=True):
 
 def new_trainer(name, group, compiled=True):
     torch.manual_seed(0)
-    options = {"name": name, "embedding_dim": 4, "hidden": [8, 8], "cross_layers": 2}
+    options = ModelSettings(name=name, embedding_dim=4, hidden=[8, 8], rank=2, pair_buckets=100).model_dump()
     rates = Rates(0.001, RowRule(0.05, 3), RowRule(0.05, 3))
     trainer = Trainer(Network(Fields({"number": 1000, "a b": 7}), options), rates, group)
-    trainer.wide.compiled = trainer.deep.compiled = compiled
+    for rows in trainer.rows.values():
+        rows.compiled = compiled
     return trainer
 
 
@@ -60,10 +64,12 @@ def one_step(group):
     labels = torch.randint(2, (41,), generator=generator).float()
     own = slice(None) if group.size == 1 else (slice(30), slice(30, None))[group.rank]
     states = {}
-    for name, compiled in [("lr", True), ("wide_deep", True), ("dcn", True), ("wide_deep", False)]:
+    for name, compiled in [*((name, True) for name in NAMES), ("wide_deep", False)]:
         trainer = new_trainer(name, group, compiled)
         trainer.learn([Batch(Inputs(ids[own]), labels[own])], 0.1)
-        states[name, compiled] = state_of(trainer)
+        states[name, compiled] = deepcopy(state_of(trainer))
+        # A rank's batch may be empty.
+        trainer.learn([Batch(Inputs(ids[: group.rank]), labels[: group.rank])], 0.1)
     return states
 
 

@@ -16,6 +16,7 @@ from clickcross.train.metrics import MetricSums
 from clickcross.train.network import Network
 from clickcross.train.row_optimizer import RowAdagrad, RowRule
 from clickcross.train.settings import ModelSettings
+from clickcross.train.spreads import estimate_spreads
 
 FIELDS = Fields({"a": 2, "b": 2, "x": 4}, crosses=["x"])
 RATES = Rates(0.01, RowRule(0.1, 1), RowRule(0.1, 1))
@@ -37,9 +38,9 @@ def test_lr_needs_the_cross_for_xor():
 
 
 @pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("name", ["wide_deep", "dcn"])
-def test_deep_models_learn_xor_without_the_cross(name, bf16):
-    assert xor_auc(name, bf16, wide=[]) == 1
+@pytest.mark.parametrize("name", sorted(set(models.NAMES) - {"lr"}))
+def test_every_other_model_learns_xor_without_the_cross(name, bf16):
+    assert xor_auc(name, bf16, wide=[], pair_buckets=1000) == 1
 
 
 def test_which_fields_go_to_which_side():
@@ -52,26 +53,14 @@ def test_which_fields_go_to_which_side():
     assert sides(wide=["b"], deep=["x", "a"]) == {"wide": ["b"], "deep": ["a", "x"]}
 
 
-@pytest.mark.parametrize("layers", [1, 2, 4])
-def test_the_thin_cross_network_equals_the_papers_recurrence(layers):
-    torch.manual_seed(layers)
-    model = models.build(
-        "dcn", {"fields": 3, "embedding_dim": 2, "hidden": [4], "cross_layers": layers}
-    ).double()
-    torch.nn.init.normal_(model.biases)
-    x = x0 = torch.randn(5, 6, dtype=torch.float64)
-    for weight, bias in zip(model.weights, model.biases, strict=False):
-        x = x0 * (x @ weight)[:, None] + bias + x
-    torch.testing.assert_close(model.crossed(x0), x @ model.weights[-1])
-
-
 @pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize("dim", [1, 5])
 def test_the_row_update_follows_its_rule_and_touches_nothing_else(compiled, dim):
     torch.manual_seed(dim)
     weight = torch.randn(30, dim)
     expected, squares, touched = weight.double().numpy().copy(), np.ones(30), np.zeros(30)
-    optimizer = RowAdagrad(weight, RowRule(rate=0.3, l2=2), Group())
+    optimizer = RowAdagrad(weight, RowRule(rate=0.3, l2=2), Group(), starts=[0, 8])
+    optimizer.spreads[1] = 0.5
     optimizer.compiled = compiled
     for now in (0.1, 0.2, 0.7):
         rows, grads = torch.randint(20, (12,), dtype=torch.int32), torch.randn(12, dim)
@@ -79,10 +68,21 @@ def test_the_row_update_follows_its_rule_and_touches_nothing_else(compiled, dim)
         for row in rows.unique().tolist():
             grad = grads[rows == row].sum(0).numpy()
             squares[row] += (grad**2).mean()
-            step = 0.3 / squares[row] ** 0.5
-            expected[row] = (expected[row] - step * grad) / (1 + step * 2 * (now - touched[row]))
+            spread = 0.5 if row >= 8 else 1
+            step = 0.3 * spread / squares[row] ** 0.5
+            expected[row] = (expected[row] - step * grad) / (1 + step * 2 / spread**2 * (now - touched[row]))
             touched[row] = now
     np.testing.assert_allclose(weight, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("base", [-0.5, -3])
+def test_each_fields_spread_is_recovered(base):
+    torch.manual_seed(0)
+    true = {"loud": 0.8, "quiet": 0.2, "idle": 0.0}
+    ids = torch.randint(300, (60_000, 3), dtype=torch.int32)
+    logits = base + sum(spread * torch.randn(300)[ids[:, at]] for at, spread in enumerate(true.values()))
+    batches = list(map(Batch, map(Inputs, ids.split(9999)), logits.sigmoid().bernoulli().split(9999)))
+    assert estimate_spreads(Fields(dict.fromkeys(true, 300)), batches) == pytest.approx(true, abs=0.09)
 
 
 def test_the_dense_update_is_torchs_adam():

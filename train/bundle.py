@@ -42,6 +42,10 @@ class Verdict(BaseModel):
     # On the holdout, before the model learned it.
     metrics: dict[str, float | None]
     champion_metrics: dict[str, float | None] | None
+    # The same by column and value.
+    segments: dict[str, dict[str, dict[str, int | float | None]]] = {}
+    # For each tenth of the holdout, by prediction: the mean prediction, and the click rate.
+    calibration_curve: list[tuple[float, float]] = []
 
 
 class Lineage(BaseModel):

@@ -1,4 +1,4 @@
-"""Adam for the dense weights."""
+"""Adam for the dense weights, with a running average of them."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,8 @@ class FusedAdam:
         self._means = [torch.zeros_like(parameter) for parameter in self.parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in self.parameters]
         self._steps = [parameter.new_zeros(()) for parameter in self.parameters]
-        parts = {"mean": self._means, "square": self._squares, "step": self._steps}
+        self._averages = [parameter.detach().clone() for parameter in self.parameters]
+        parts = {"average": self._averages, "mean": self._means, "square": self._squares, "step": self._steps}
         self.state = {
             f"{name}.{part}": tensor
             for part, tensors in parts.items()
@@ -23,7 +24,8 @@ class FusedAdam:
         }
 
     @torch.no_grad()
-    def step(self, grads: list[torch.Tensor]) -> None:
+    def step(self, grads: list[torch.Tensor], share: float = 1) -> None:
+        """The average moves this share of the way to the new weights."""
         adam(
             list(self.parameters),
             grads,
@@ -40,3 +42,13 @@ class FusedAdam:
             eps=1e-8,
             maximize=False,
         )
+        torch._foreach_lerp_(self._averages, list(self.parameters), share)
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        """Sets the weights to their average, which has less of the last steps' noise."""
+        torch._foreach_copy_(list(self.parameters), self._averages)
+
+    @torch.no_grad()
+    def restart_average(self) -> None:
+        torch._foreach_copy_(self._averages, list(self.parameters))

@@ -1,9 +1,11 @@
 """One table that holds the rows of several fields."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import accumulate
 from typing import NamedTuple
+from zlib import crc32
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -18,6 +20,15 @@ class Fields(NamedTuple):
     sizes: Mapping[str, int]
     shapes: Mapping[str, str] = {}
     crosses: Collection[str] = ()
+    # For each id of a field, a hash of what it stands for, where positions will not do.
+    tokens: Callable[[str], np.ndarray] | None = None
+
+    def codes(self, name: str) -> torch.Tensor:
+        """A non-negative number for each id, which looks random and differs from field to field."""
+        tokens = self.tokens(name) if self.tokens else np.arange(self.sizes[name], dtype=np.uint64)
+        mixed = (tokens + np.uint64(crc32(name.encode()) << 16)) * np.uint64(0x9E3779B97F4A7C15)
+        mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+        return torch.from_numpy((mixed >> np.uint64(1)).astype(np.int64))
 
     def of_shape(self, shape: str) -> list[str]:
         return [name for name in self.sizes if self.shapes.get(name, "id") == shape]
@@ -39,7 +50,10 @@ class Embeddings(nn.Module):
         by_shape = [fields.of_shape(shape) for shape in SHAPES]
         # In the order of the table and of the result.
         self.names = [name for names in by_shape for name in names if name in chosen]
-        ids, numbers, self._bags = ([at for at, name in enumerate(own) if name in chosen] for own in by_shape)
+        ids, numbers, self.bag_columns = (
+            [at for at, name in enumerate(own) if name in chosen] for own in by_shape
+        )
+        self.singles = len(ids) + len(numbers)
         *self.starts, rows = accumulate((fields.sizes[name] for name in self.names), initial=0)
         self.register_buffer(
             "weight", torch.randn(rows, dim).mul_(scale) if scale else torch.zeros(rows, dim)
@@ -56,29 +70,41 @@ class Embeddings(nn.Module):
         ids = inputs.ids.index_select(1, self.id_columns)
         if (numbers := self._numbers(inputs)) is not None:
             ids = torch.cat([ids, numbers.isnan().int()], 1)
-        single = len(self.names) - len(self._bags)
-        rows = (ids + self.offsets[:single]).view(-1)
-        bags = [
-            inputs.bags[at].ids + start for at, start in zip(self._bags, self.starts[single:], strict=True)
-        ]
-        return torch.cat([rows, *bags]) if bags else rows
+        rows = (ids + self.offsets[: self.singles]).view(-1)
+        starts = zip(self.bag_columns, self.starts[self.singles :], strict=True)
+        return (
+            torch.cat([rows, *(inputs.bags[at].ids + start for at, start in starts)])
+            if self.bag_columns
+            else rows
+        )
 
     def pooled(self, looked_up: torch.Tensor, inputs: Inputs) -> torch.Tensor:
         """From the weights of `rows_of` to [rows, fields, dim]."""
-        count, dim, single = inputs.ids.shape[0], looked_up.shape[1], len(self.names) - len(self._bags)
-        bags = [inputs.bags[at] for at in self._bags]
-        own, *pooled = (
-            looked_up.split([count * single, *(bag.ids.shape[0] for bag in bags)]) if bags else [looked_up]
-        )
-        embedded = own.view(count, single, dim)
-        if (numbers := self._numbers(inputs)) is not None:
-            factors = nn.functional.pad(numbers.nan_to_num(1.0), (len(self.id_columns), 0), value=1.0)
+        embedded, *pooled = self.split(looked_up, inputs)
+        if (factors := self.factors(inputs)) is not None:
             embedded = embedded * factors[:, :, None]
-        sums = [
-            items.new_zeros(count, dim).index_add_(0, bag.rows, items * bag.weights[:, None])[:, None]
-            for items, bag in zip(pooled, bags, strict=True)
-        ]
-        return torch.cat([embedded, *sums], 1) if bags else embedded
+        sums = []
+        for items, bag in zip(pooled, (inputs.bags[at] for at in self.bag_columns), strict=True):
+            total, rows = (
+                items.new_zeros(embedded.shape[0], items.shape[1]),
+                bag.rows.long()[:, None].expand_as(items),
+            )
+            sums.append(total.scatter_add(0, rows, items * bag.weights[:, None])[:, None])
+        return torch.cat([embedded, *sums], 1) if sums else embedded
+
+    def split(self, flat: torch.Tensor, inputs: Inputs) -> list[torch.Tensor]:
+        """Parts what follows `rows_of`: the fields with one value as [rows, fields, ...], then each bag."""
+        count, lengths = inputs.ids.shape[0], [inputs.bags[at].ids.shape[0] for at in self.bag_columns]
+        single, *bags = flat.split([count * self.singles, *lengths]) if lengths else [flat]
+        return [single.view(count, self.singles, *flat.shape[1:]), *bags]
+
+    def factors(self, inputs: Inputs) -> torch.Tensor | None:
+        """What each field with one value multiplies its row by; None where that is always 1."""
+        if (numbers := self._numbers(inputs)) is None:
+            return None
+        return nn.functional.pad(
+            torch.where(numbers.isnan(), 1.0, numbers), (len(self.id_columns), 0), value=1.0
+        )
 
     def _numbers(self, inputs: Inputs) -> torch.Tensor | None:
         if inputs.numbers is None or not len(self.number_columns):

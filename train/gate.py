@@ -17,7 +17,7 @@ SURE = 2
 class Holdout(NamedTuple):
     labels: torch.Tensor
     weights: torch.Tensor
-    # The challenger's logits, from before and after it learned these rows.
+    # The challenger's logits, from before it learned these rows; and for the first of them, from after.
     evaluated: torch.Tensor
     finished: torch.Tensor
     # The click rate of the window's other rows.
@@ -31,7 +31,9 @@ def judge(holdout: Holdout, champion: torch.Tensor | Metrics | None, settings: G
     theirs = metrics_of(champion, labels, weights) if isinstance(champion, torch.Tensor) else champion
 
     def losses_of(logits: torch.Tensor) -> torch.Tensor:
-        return binary_cross_entropy_with_logits(logits.double(), labels, weights, reduction="none")
+        return binary_cross_entropy_with_logits(
+            logits.double(), labels[: len(logits)], weights[: len(logits)], reduction="none"
+        )
 
     losses = losses_of(holdout.evaluated)
     loss = losses.mean().item()
@@ -58,10 +60,10 @@ def judge(holdout: Holdout, champion: torch.Tensor | Metrics | None, settings: G
     # When the click rate shifts, both are off; keeping the one that is further off would not help.
     if _miscalibration(own) > max(allowed, _miscalibration(theirs)):
         return verdict(False, f"it predicts {own['calibration']:.2f} times the clicks that there were")
-    finished = losses_of(holdout.finished).mean().item()
-    if not finished <= loss * (1 + settings.margin) + SURE * _standard_error(losses):
+    finished, before = losses_of(holdout.finished).mean().item(), losses[: len(holdout.finished)]
+    if not finished <= before.mean() * (1 + settings.margin) + SURE * _standard_error(before):
         return verdict(
-            False, f"learning the holdout raised its logloss on it from {loss:.4f} to {finished:.4f}"
+            False, f"learning the holdout raised its logloss on it from {before.mean():.4f} to {finished:.4f}"
         )
     return verdict(True, f"its logloss is {loss:.4f}, and {name}'s {rival:.4f}")
 

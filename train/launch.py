@@ -52,6 +52,7 @@ class Launch(NamedTuple):
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clickcross-ranks-")))
             (folder / "work.pickle").write_bytes(pickle.dumps((self, work)))
+            (folder / "path.json").write_text(json.dumps(sys.path))
             shared = (
                 stack.enter_context(_horovod_rendezvous(self.workers)) if self.backend == "horovod" else {}
             )

@@ -1,8 +1,8 @@
 """What the models share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -11,10 +11,18 @@ from torch import nn
 class Crossing(nn.Module):
     """The part of a model that works on embeddings: [rows, fields, dim] -> [rows]."""
 
-    # Whether features are embedded at all.
-    embeds: ClassVar[bool] = True
     # Whether each feature also has a weight in the linear part. Explicit crosses always do.
     linear_features: ClassVar[bool] = True
+    # Whether the linear part also has a hashed weight for every pair of fields.
+    linear_pairs: ClassVar[bool] = False
+    # What the embeddings' rate and L2 are multiplied by.
+    embedding_rate: ClassVar[float] = 1
+    embedding_l2: ClassVar[float] = 1
+
+    @classmethod
+    def width(cls, fields: int, options: Mapping[str, Any]) -> int:
+        """The length of a value's embedding; 0 for none."""
+        return int(options["embedding_dim"])
 
 
 class Mlp(nn.Sequential):
@@ -33,4 +41,23 @@ class Logit(nn.Linear):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            return x.float() @ self.weight[0]
+            return x.to(self.weight.dtype) @ self.weight[0]
+
+
+class Deep(nn.Sequential):
+    """An MLP that ends in a logit: [rows, inputs] -> [rows]."""
+
+    def __init__(self, inputs: int, hidden: Sequence[int]) -> None:
+        super().__init__(Mlp(inputs, hidden), Logit(hidden[-1]))
+
+
+def pairwise_products(embedded: torch.Tensor) -> torch.Tensor:
+    """The sum over i<j of <e_i, e_j>, which is half of |sum e_i|^2 - sum |e_i|^2: [rows, fields, dim] -> [rows]."""
+    return (embedded.sum(1).square().sum(1) - (embedded * embedded).sum((1, 2))) / 2
+
+
+def pair_places(field_names: Sequence[str], pairs: Sequence[Sequence[str]] | None) -> torch.Tensor:
+    """[2, pairs]: the places of the fields of each listed pair, by default of every i<j."""
+    if pairs is None:
+        return torch.triu_indices(len(field_names), len(field_names), 1)
+    return torch.tensor([[field_names.index(name) for name in pair] for pair in pairs]).T.contiguous()

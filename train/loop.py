@@ -14,6 +14,13 @@ from clickcross.train.metrics import Metrics, MetricSums
 from clickcross.train.network import Network
 from clickcross.train.row_optimizer import RowAdagrad, RowRule
 
+# That of all the pairs of fields together.
+PAIRS_SPREAD = 0.6
+# The dense weights are averaged over about this many epochs, and at most this many steps.
+AVERAGED_EPOCHS, AVERAGED_STEPS = 0.1, 100
+# A shift that rests on this many clicks is trusted by half.
+TRUSTED_CLICKS = 200
+
 
 class Rates(NamedTuple):
     dense: float
@@ -47,52 +54,72 @@ class Trainer:
         self._offset = -log(negative_rate)
         self.network, self.group, self.bf16 = network, group or Group(), bf16
         self.device = network.bias.device
-        self.wide = RowAdagrad(network.wide.weight, rates.wide, self.group)
-        self.deep = RowAdagrad(network.deep.weight, rates.deep, self.group)
-        self._dense = FusedAdam(dict(network.named_parameters()), rates.dense)
+        kind = network.model
+        deep = RowRule(rates.deep.rate * kind.embedding_rate, rates.deep.l2 * kind.embedding_l2)
+        self.rows = {
+            side: RowAdagrad(
+                table.weight,
+                deep if side == "deep" else rates.wide,
+                self.group,
+                [0] if side == "pairs" else table.starts,
+            )
+            for side, table in network.tables.items()
+        }
+        if network.pairs:
+            self.rows["pairs"].spreads.fill_(PAIRS_SPREAD / max(network.pairs.count, 1) ** 0.5)
+        self._dense = FusedAdam(
+            {name: one for name, one in network.named_parameters() if one.requires_grad}, rates.dense
+        )
         # The time in epochs, by which rows pay their L2.
         self._clock = torch.zeros((), dtype=torch.float64)
 
     def state(self) -> dict[str, torch.Tensor]:
         """Every tensor that training changes, not copied: the weights, then the optimizers' state."""
         state = dict(self.network.state_dict())
-        for name, rows in (("wide", self.wide), ("deep", self.deep)):
-            state |= {f"{name}.squares": rows.squares, f"{name}.touched_at": rows.touched_at}
+        for side, rows in self.rows.items():
+            state |= {f"{side}.{part}": getattr(rows, part) for part in ("squares", "touched_at", "spreads")}
         return state | self._dense.state | {"clock": self._clock}
 
     def restore(self, state: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in self.state().items():
             tensor.copy_(state[name])
 
+    def set_spreads(self, spreads: Mapping[str, float]) -> None:
+        for side, names in self.network.fields.items():
+            if names:
+                self.rows[side].spreads.copy_(torch.tensor([spreads[name] for name in names]))
+
     def learn(self, batches: Iterable[Batch], epochs_a_step: float) -> None:
+        if not self.network.training:
+            self.network.train()
         for batch in batches:
             self._clock += epochs_a_step
-            self._step(batch.to(self.device))
+            self._step(
+                batch.to(self.device), min(max(epochs_a_step / AVERAGED_EPOCHS, 1 / AVERAGED_STEPS), 1)
+            )
 
-    def _step(self, batch: Batch) -> None:
-        network, dense = self.network, self._dense.parameters
-        inputs, tables = batch.inputs, (network.wide, network.deep)
-        wide_rows, deep_rows = rows = [table.rows_of(inputs) for table in tables]
-        looked_up = [
-            table.weight.index_select(0, own).requires_grad_()
-            for table, own in zip(tables, rows, strict=True)
-        ]
-        pooled = [table.pooled(own, inputs) for table, own in zip(tables, looked_up, strict=True)]
+    def settle(self) -> None:
+        """Ends a pass."""
+        self._dense.settle()
+
+    def _step(self, batch: Batch, averaging: float) -> None:
+        inputs, tables = batch.inputs, self.network.tables
+        rows = {side: table.rows_of(inputs) for side, table in tables.items()}
+        looked_up = {
+            side: tables[side].weight.index_select(0, own).requires_grad_() for side, own in rows.items()
+        }
+        pooled = {side: tables[side].pooled(own, inputs) for side, own in looked_up.items()}
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-            logits = network.logits(*pooled)
+            logits = self.network.logits(pooled, inputs)
         loss = binary_cross_entropy_with_logits(
             logits + self._offset, batch.labels, batch.weights, reduction="sum"
         )
-        wide_grads, deep_grads, *grads = torch.autograd.grad(
-            loss, [*looked_up, *dense], materialize_grads=True
+        grads = torch.autograd.grad(
+            loss, [*looked_up.values(), *self._dense.parameters], materialize_grads=True
         )
-        for optimizer, own, row_grads in (
-            (self.wide, wide_rows, wide_grads),
-            (self.deep, deep_rows, deep_grads),
-        ):
-            if len(optimizer.weight):
-                optimizer.step(own, row_grads, self._clock.item())
-        self._dense.step(self._summed_over_ranks(grads))
+        for side, own in zip(rows, grads, strict=False):
+            self.rows[side].step(rows[side], own, self._clock.item())
+        self._dense.step(self._summed_over_ranks(list(grads[len(rows) :])), averaging)
 
     def _summed_over_ranks(self, grads: list[torch.Tensor]) -> list[torch.Tensor]:
         if self.group.size == 1:
@@ -102,11 +129,22 @@ class Trainer:
         parts = flat.split([grad.numel() for grad in grads])
         return [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)]
 
-    @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
         """The metrics over all ranks' batches, in fp32."""
+        return self._sums(batches).result(self.group)
+
+    @torch.no_grad()
+    def recalibrate(self, batches: Iterable[Batch], negative_rate: float) -> None:
+        """Moves the bias so that these rows' predicted clicks equal their real ones."""
+        shift, clicks = self._sums(batches).shift(self.group, negative_rate)
+        self.network.bias.add_(shift * clicks / (clicks + TRUSTED_CLICKS))
+        self._dense.restart_average()
+
+    @torch.no_grad()
+    def _sums(self, batches: Iterable[Batch]) -> MetricSums:
         sums = MetricSums(self.device)
+        self.network.eval()
         for batch in batches:
             batch = batch.to(self.device)
             sums.add(self.network(batch.inputs), batch.labels, batch.weights)
-        return sums.result(self.group)
+        return sums

@@ -10,6 +10,7 @@ from clickcross.train.collectives import Group
 # Logits closer than 2 * LOGIT_RANGE / BINS count as tied.
 BINS = 1 << 17
 LOGIT_RANGE = 16.0
+LARGEST_SHIFT = 1.0
 
 Metrics = dict[str, float | None]
 
@@ -26,6 +27,24 @@ class MetricSums:
         self._sums.index_add_(0, bins + BINS * labels.long(), weights)
         self._sums[-2] += binary_cross_entropy_with_logits(logits, labels.double(), weights, reduction="sum")
         self._sums[-1] += logits.sigmoid() @ weights
+
+    def shift(self, group: Group, negative_rate: float) -> tuple[float, float]:
+        """What to add to every logit for a calibration of 1, and the clicks. The rows without one were sampled."""
+        sums = self._sums.clone()
+        group.sum_(sums)
+        others, clicked = sums[:-2].view(2, BINS).cpu()
+        used = (others + clicked).nonzero()[:, 0]
+        rows, logits = (
+            (others / negative_rate + clicked)[used],
+            (used + 0.5) * (2 * LOGIT_RANGE / BINS) - LOGIT_RANGE,
+        )
+        clicks, low, high = clicked.sum().item(), -LARGEST_SHIFT, LARGEST_SHIFT
+        for _ in range(24):
+            middle = (low + high) / 2
+            low, high = (
+                (middle, high) if (logits.double() + middle).sigmoid() @ rows < clicks else (low, middle)
+            )
+        return low, clicks
 
     def result(self, group: Group | None = None) -> Metrics:
         """A metric that the rows leave undefined, such as AUC with one class, is None."""

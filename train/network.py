@@ -13,30 +13,37 @@ from clickcross.train import models
 from clickcross.train.batch import Inputs
 from clickcross.train.embedding import Embeddings, Fields
 from clickcross.train.memory import table_bytes
+from clickcross.train.pair_table import PairWeights
 
 INITIAL_SCALE = 0.01
 
 
-def sides_of(fields: Fields, options: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """The fields of the linear part, and those that are embedded."""
+def sides_of(fields: Fields, options: Mapping[str, Any]) -> dict[str, tuple[list[str], int]]:
+    """The fields and the width of the linear part's table, and of the embeddings'."""
     kind = models.model_class(options["name"])
     wide, deep = options.get("wide"), options.get("deep")
     if wide is None:
         wide = fields.sizes if kind.linear_features else fields.crosses
     if deep is None:
         deep = [name for name in fields.sizes if name not in fields.crosses]
-    sides = list(wide), list(deep if kind.embeds else ())
-    for side, names in zip(("wide", "deep"), sides, strict=True):
+    width = kind.width(len(set(deep)), options)
+    sides = {"wide": (list(wide), 1), "deep": (list(deep), width) if width else ([], 1)}
+    for side, (names, _) in sides.items():
         if (rows := sum(fields.sizes[name] for name in names)) >= 2**31:
             raise InputError(f"The {side} table would have {rows:,} rows; the limit is 2^31.")
+    if kind.linear_pairs:
+        sides["pairs"] = list(deep), 0
     return sides
 
 
 def bytes_of(fields: Fields, options: Mapping[str, Any]) -> Counter[str]:
     """What each field takes in the tables."""
     needs = Counter[str]()
-    for names, dim in zip(sides_of(fields, options), (1, options["embedding_dim"]), strict=True):
-        needs.update({name: table_bytes(fields.sizes[name], dim) for name in names})
+    for names, width in sides_of(fields, options).values():
+        sizes = (
+            {name: fields.sizes[name] for name in names} if width else {"the pairs": options["pair_buckets"]}
+        )
+        needs.update({name: table_bytes(size, width or 1) for name, size in sizes.items()})
     return needs
 
 
@@ -46,21 +53,35 @@ class Network(nn.Module):
     def __init__(self, fields: Fields, options: Mapping[str, Any]) -> None:
         """`options` is the config's `model` section."""
         super().__init__()
-        wide, deep = sides_of(fields, options)
-        self.wide = Embeddings(fields, wide, 1, 0)
-        self.deep = Embeddings(fields, deep, options["embedding_dim"], INITIAL_SCALE)
+        sides = sides_of(fields, options)
+        self.wide = Embeddings(fields, *sides["wide"], scale=0)
+        self.deep = Embeddings(fields, *sides["deep"], scale=INITIAL_SCALE)
+        self.pairs = (
+            PairWeights(fields, sides["pairs"][0], options["pair_buckets"]) if "pairs" in sides else None
+        )
         self.bias = nn.Parameter(torch.zeros(()))
-        self.model = models.build(options["name"], {**options, "fields": len(self.deep.names)})
+        names = self.deep.names
+        self.model = models.build(options["name"], {**options, "fields": len(names), "field_names": names})
+
+    @property
+    def tables(self) -> dict[str, Embeddings]:
+        """Those that have rows."""
+        tables = {"wide": self.wide, "deep": self.deep, "pairs": self.pairs}
+        return {side: table for side, table in tables.items() if table and table.names}
 
     @property
     def fields(self) -> dict[str, list[str]]:
         return {"wide": self.wide.names, "deep": self.deep.names}
 
     def forward(self, inputs: Inputs) -> torch.Tensor:
-        return self.logits(self.wide(inputs), self.deep(inputs))
+        return self.logits({side: table(inputs) for side, table in self.tables.items()}, inputs)
 
-    def logits(self, weights: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
-        return self.bias + weights.sum((1, 2)) + self.model(embedded)
+    def logits(self, pooled: Mapping[str, torch.Tensor], inputs: Inputs) -> torch.Tensor:
+        """From what each table pooled."""
+        logits = self.bias + self.model(
+            pooled["deep"] if "deep" in pooled else inputs.ids[:, :0, None].float()
+        )
+        return sum((own.sum((1, 2)) for side, own in pooled.items() if side != "deep"), logits)
 
     def digest(self) -> str:
         """A hash of every weight's bits."""

@@ -24,6 +24,8 @@ def main(folder: Path, rank: int) -> None:
     os.dup2(2, 1)
     if rank == 0:
         progress.listener.set(lambda *update: print(json.dumps(update), file=pipe))
+    # Last, so that a user's own model is found, and their other modules shadow nothing.
+    sys.path += json.loads((folder / "path.json").read_bytes())
     launch, work = pickle.loads((folder / "work.pickle").read_bytes())
     device = torch.device("cuda", rank) if launch.device == "cuda" else torch.device("cpu")
     if device.type == "cuda":

@@ -1,8 +1,10 @@
 """What each rank does in a run: train with early stopping, set the weights aside for the gate, then finish."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
-from math import isfinite, log
+from itertools import islice
+from math import ceil, isfinite, log
 from pathlib import Path
 
 import torch
@@ -12,6 +14,7 @@ from clickcross.features.errors import ClickcrossError, NeedsAttention
 from clickcross.features.fingerprint import fingerprint
 from clickcross.features.settings import as_timedelta
 from clickcross.train import checkpoint
+from clickcross.train.batch import Batch
 from clickcross.train.bundle import OPTIMIZER_FILE, WEIGHTS_FILE, Outcome
 from clickcross.train.checkpoint import Position
 from clickcross.train.collectives import Group
@@ -21,6 +24,7 @@ from clickcross.train.network import Network
 from clickcross.train.row_optimizer import RowRule
 from clickcross.train.selection import Selection
 from clickcross.train.settings import ModelSettings, TrainSettings
+from clickcross.train.spreads import estimate_spreads
 from clickcross.train.stream import Reading, Stream
 from clickcross.train.tensor_files import save_tensors
 from clickcross.train.warm_start import WarmStart
@@ -33,6 +37,9 @@ ROW_BUDGET = 5_000_000
 MAX_EPOCHS = 30
 PATIENCE = 2
 EVALUATION_BATCH = 8192
+SPREAD_ROWS = 250_000
+CALIBRATION_CLICKS, CALIBRATION_ROWS = 10_000, 65_536
+OTHERS_A_CLICK = 3
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,8 @@ class TrainJob:
     warm_start: WarmStart | None
     # The folder for the checkpoint and the weights.
     out: Path
+    # Whether to learn the holdout too.
+    finish: bool = True
 
     @property
     def reading(self) -> Reading:
@@ -115,14 +124,19 @@ class Recipe:
             trainer.restore(state)
         elif job.warm_start:
             trainer.restore(job.warm_start.state_for(trainer.network.fields))
+        else:
+            trainer.set_spreads(self._spreads())
         position = self._position
         while position.part == "train":
             self._train_an_epoch()
         if position.part == "validation":
             self._learn("Learning the validation rows", job.validation)
+            self._recalibrate(job.train, job.validation)
             position.evaluated_weights, position.part = self._sound_weights(), "holdout"
             self._save(trainer.network.state_dict(), EVALUATED_FILE)
-        self._learn("Learning the holdout", job.holdout)
+        if job.finish:
+            self._learn("Learning the holdout", job.holdout)
+            self._recalibrate(job.train, job.validation, job.holdout)
         digest, weights = self._sound_weights(), trainer.network.state_dict()
         self._save(weights, WEIGHTS_FILE)
         self._save(
@@ -141,6 +155,35 @@ class Recipe:
             precision="bf16" if trainer.bf16 else "fp32",
             rows_per_second=round(position.rows_learned / position.seconds),
         )
+
+    def _sample(self, rows: Selection, size: int, group: Group) -> tuple[Iterator[Batch], float]:
+        """About this many rows, among which clicks are not rare; and the share of other rows that was kept."""
+        job, share = self._job, self._job.click_share
+        rate = min(
+            1, max(OTHERS_A_CLICK * share / max(1 - share, 1e-9), size / max(rows.rows, 1) - share, 0.01)
+        )
+        step = EVALUATION_BATCH * group.size
+        reading = job.reading._replace(
+            batch_size=step, negative_rate=rate, kept_share=1 - (1 - share) * (1 - rate)
+        )
+        return islice(Stream(rows, reading, group, (job.settings.seed,)), ceil(size / step)), rate
+
+    def _spreads(self) -> dict[str, float]:
+        """The first rank finds them for all, so that no rounding can set the ranks apart."""
+        job, names = self._job, list(self._job.fields.sizes)
+        spreads = torch.zeros(len(names), device=self._trainer.device)
+        if self._group.rank == 0:
+            found = estimate_spreads(job.fields, list(self._sample(job.train, SPREAD_ROWS, Group())[0]))
+            spreads += spreads.new_tensor([found[name] for name in names])
+        self._group.sum_(spreads)
+        return dict(zip(names, spreads.tolist(), strict=True))
+
+    def _recalibrate(self, *learned: Selection) -> None:
+        """On the newest of these parts that hold enough clicks. Sampling and the last steps leave the bias off."""
+        *older, rows = learned
+        while older and rows.rows * self._job.click_share < CALIBRATION_CLICKS:
+            rows = older.pop().followed_by(rows)
+        self._trainer.recalibrate(*self._sample(rows, CALIBRATION_ROWS, self._group))
 
     def _train_an_epoch(self) -> None:
         """After the last one, goes back to the best."""
@@ -177,6 +220,7 @@ class Recipe:
                 progress.report(title, steps, stream.steps)
             position.blocks, rows_taken = position.blocks + 1, rows_taken + block.rows
             self._checkpoint()
+        self._trainer.settle()
         taken = torch.tensor([rows_taken], device=self._trainer.device)
         self._group.sum_(taken)
         if taken.item() != rows_due:

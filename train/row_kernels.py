@@ -32,6 +32,8 @@ def adagrad(
     touched_at: np.ndarray,
     rows: np.ndarray,
     grads: np.ndarray,
+    starts: np.ndarray,
+    spreads: np.ndarray,
     rate: float,
     l2: float,
     now: float,
@@ -43,8 +45,9 @@ def adagrad(
         for dim in range(width):
             square += grads[at, dim] * grads[at, dim]
         squares[row] += square / width
-        step = np.float32(rate / np.sqrt(squares[row]))
-        keep = np.float32(1 / (1 + step * l2 * (now - touched_at[row])))
+        spread = spreads[np.searchsorted(starts, rows[at], side="right") - 1]
+        step = np.float32(rate * spread / np.sqrt(squares[row]))
+        keep = np.float32(1 / (1 + step * l2 / spread**2 * (now - touched_at[row])))
         touched_at[row] = now
         for dim in range(width):
             weight[row, dim] = (weight[row, dim] - step * grads[at, dim]) * keep

@@ -1,5 +1,6 @@
 """The optimizer of an embedding table. A step touches, and ranks exchange, only the rows in the batch."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -21,9 +22,15 @@ class RowAdagrad:
     For a row with gradient g, last touched `waited` epochs ago:
         squares += mean(g^2);  step = rate / sqrt(squares);  w = (w - step g) / (1 + step l2 waited)
     Over an epoch every row pays `l2` once, as it would under a penalty on the whole table.
+    Each field's `rate` is multiplied by its spread, and its `l2` divided by the square of that.
     """
 
-    def __init__(self, weight: torch.Tensor, rule: RowRule, group: Group) -> None:
+    def __init__(
+        self, weight: torch.Tensor, rule: RowRule, group: Group, starts: Sequence[int] = (0,)
+    ) -> None:
+        """`starts` has the first row of each field."""
+        self.starts = torch.tensor(starts, dtype=torch.int32, device=weight.device)
+        self.spreads = weight.new_ones(len(starts))
         self.weight, self.rule, self.group = weight, rule, group
         self.squares = weight.new_full((len(weight),), INITIAL_SQUARES)
         self.touched_at = weight.new_zeros(len(weight), dtype=torch.float64)
@@ -41,12 +48,13 @@ class RowAdagrad:
         if self.compiled:
             from clickcross.train.row_kernels import adagrad
 
-            tensors = self.weight, self.squares, self.touched_at, rows, grads
+            tensors = self.weight, self.squares, self.touched_at, rows, grads, self.starts, self.spreads
             adagrad(*(tensor.numpy() for tensor in tensors), *map(float, self.rule), now)
             return
         squares = self.squares[rows] + grads.square().mean(1)
-        step = self.rule.rate * squares.rsqrt()
-        shrink = 1 + step * self.rule.l2 * (now - self.touched_at[rows]).float()
+        spreads = self.spreads[torch.searchsorted(self.starts, rows, right=True) - 1]
+        step = self.rule.rate * spreads * squares.rsqrt()
+        shrink = 1 + step * self.rule.l2 / spreads.square() * (now - self.touched_at[rows]).float()
         self.weight[rows] = (self.weight[rows] - step[:, None] * grads) / shrink[:, None]
         self.squares[rows], self.touched_at[rows] = squares, now
 

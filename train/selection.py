@@ -1,5 +1,6 @@
 """The rows of some row groups that lie between two row orders."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -29,6 +30,12 @@ class Selection(NamedTuple):
                 selection.groups.append(group)
                 selection.counts.append(count)
         return selection
+
+    def followed_by(self, later: "Selection") -> "Selection":
+        """`later` starts where this stops."""
+        counts = Counter(dict(zip(self.groups, self.counts, strict=True)))
+        counts.update(dict(zip(later.groups, later.counts, strict=True)))
+        return Selection(self.start, later.stop, list(counts), list(counts.values()))
 
     @property
     def rows(self) -> int:

@@ -1,9 +1,10 @@
-"""The `model`, `train`, `retrain` and `gate` sections of the config."""
+"""The `model`, `train`, `retrain`, `metrics` and `gate` sections of the config."""
 
+import re
 from importlib.util import find_spec
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from clickcross.features.errors import InputError, suggestion
 from clickcross.features.settings import Days, Duration, Settings, as_timedelta
@@ -21,6 +22,18 @@ class ModelSettings(Settings):
     embedding_dim: int = Field(16, ge=1, le=1024)
     hidden: list[Annotated[int, Field(ge=1, le=16_384)]] = Field([400, 400, 400], min_length=1)
     cross_layers: int = Field(3, ge=1, le=64)
+    rank: Annotated[int, Field(ge=1, le=16_384)] | Literal["full"] = 64
+    experts: int = Field(1, ge=1, le=64)
+    structure: Literal["parallel", "stacked"] = "parallel"
+    cin_layers: list[Annotated[int, Field(ge=1, le=1024)]] = Field([16, 16], min_length=1)
+    order: int = Field(3, ge=3, le=8)
+    field_dim: int = Field(4, ge=1, le=64)
+    pair_buckets: int = Field(1 << 22, ge=2, le=1 << 30)
+    pairs: list[Annotated[list[str], Field(min_length=2, max_length=2)]] | None = Field(None, min_length=1)
+    outer: Literal["sum", "kernel"] = "sum"
+    tower: list[str] | None = Field(None, min_length=1)
+    # For a model of the user's own.
+    options: dict[str, JsonValue] = Field(default_factory=dict)
     # The fields of the linear part and those that are embedded, where not the model's own choice.
     wide: list[str] | None = None
     deep: list[str] | None = Field(None, min_length=1)
@@ -28,9 +41,19 @@ class ModelSettings(Settings):
     @field_validator("name")
     @classmethod
     def _known_model(cls, name: str) -> str:
-        if name not in NAMES:
+        if name not in NAMES and not re.fullmatch(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*", name):
             raise ValueError(f"unknown model {name!r}. {suggestion(name, NAMES)}")
         return name
+
+    @model_validator(mode="after")
+    def _experts_have_a_rank(self) -> Self:
+        if self.experts > 1 and self.rank == "full":
+            raise ValueError("a mixture of experts needs a low rank, not full.")
+        return self
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition(":")[2]
 
 
 class TrainSettings(Settings):
@@ -46,10 +69,10 @@ class TrainSettings(Settings):
     # The share of the rows without a click that training sees.
     negative_rate: float = Field(1, gt=0, le=1)
     dense_rate: Rate = 0.001
-    linear_rate: Rate = 0.03
-    linear_l2: Penalty = 5.0
-    embedding_rate: Rate = 0.01
-    embedding_l2: Penalty = 30.0
+    linear_rate: Rate = 0.5
+    linear_l2: Penalty = 1.0
+    embedding_rate: Rate = 0.05
+    embedding_l2: Penalty = 1.0
 
     @property
     def window_days(self) -> int:
@@ -61,6 +84,16 @@ class RetrainSettings(Settings):
     # With `auto`, a window of up to this many rows is retrained in full every day.
     cheap_rows: int = Field(5_000_000, ge=0)
     full_every: Days = "7d"
+
+
+class MetricSettings(Settings):
+    # Source columns: the one that tells users apart, and those to break the metrics down by.
+    user: str | None = None
+    by: list[str] = Field(default_factory=list)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([*filter(None, [self.user]), *self.by]))
 
 
 class GateSettings(Settings):

@@ -1,3 +1,6 @@
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
 from clickcross.train.layers import Crossing
@@ -9,7 +12,9 @@ class Model(Crossing):
     That is the network's linear part alone, so nothing is added here.
     """
 
-    embeds = False
+    @classmethod
+    def width(cls, fields: int, options: Mapping[str, Any]) -> int:
+        return 0
 
     def forward(self, embedded: torch.Tensor) -> torch.Tensor:
-        return embedded.new_zeros(len(embedded))
+        return embedded.new_zeros(embedded.shape[0])

@@ -1,0 +1,35 @@
+"""`export`: a model's network as ONNX, beside what turns raw rows into its inputs."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from clickcross.features.errors import InputError
+from clickcross.features.files import atomically
+from clickcross.jobs.config import ConfigLike
+from clickcross.jobs.scoring import bundle_of
+from clickcross.train.onnx_export import write_onnx
+from clickcross.train.scorer import Scorer, fields_of
+
+ONNX_FILE = "model.onnx"
+
+
+@dataclass(frozen=True)
+class Exported:
+    model_id: str
+    out: Path
+    # The largest difference from torch in a probability.
+    difference: float
+
+
+def export(
+    out: str | Path, *, model: str | Path | None = None, config: ConfigLike = "clickcross.yaml"
+) -> Exported:
+    """Exports the champion, a model id, or a bundle's folder. `out` appears only once it is whole and checked."""
+    out, scorer = Path(out).absolute(), Scorer(bundle_of(model, config))
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"--out must name a new or empty folder, and {out} is neither.")
+    with atomically(out) as draft:
+        shutil.copytree(scorer.folder, draft, ignore=shutil.ignore_patterns("*.safetensors", ".*"))
+        difference = write_onnx(scorer.network, fields_of(scorer.encoding), draft / ONNX_FILE)
+    return Exported(scorer.manifest.id, out, difference)

@@ -1,0 +1,49 @@
+"""Scoring a caller's Spark DataFrame."""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from clickcross.features.columns import find_column, require_column
+from clickcross.features.errors import InputError
+from clickcross.jobs.config import ConfigLike
+from clickcross.jobs.scoring import SCORE, bundle_of
+from clickcross.train.preparer import Preparer, Problems
+from clickcross.train.scorer import Scorer
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+
+def score_spark(
+    frame: "DataFrame", *, model: str | Path | None = None, config: ConfigLike = "clickcross.yaml"
+) -> "DataFrame":
+    """The frame with a column of click probabilities. The executors need clickcross, and the bundle at its path."""
+    from pyspark.sql.types import FloatType, StructField, StructType
+
+    bundle = Preparer(bundle_of(model, config))
+    if find_column(SCORE, frame.columns):
+        raise InputError(f"The data frame has a column {SCORE!r} already.")
+    for column in bundle.columns:
+        require_column(column, frame.columns, "the data frame")
+    # A bundle's history moves on, and a worker may still hold the older one.
+    version = max(path.stat().st_mtime_ns for path in bundle.folder.glob("*.json"))
+    schema = StructType([*frame.schema, StructField(SCORE, FloatType())])
+    return frame.mapInArrow(partial(_scored, bundle.folder, version), schema)
+
+
+@lru_cache(maxsize=1)
+def _scorer(bundle: Path, version: int) -> Scorer:
+    return Scorer(bundle)
+
+
+def _scored(bundle: Path, version: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    scorer, problems = _scorer(bundle, version), Problems()
+    for batch in batches:
+        yield batch.append_column(
+            SCORE, pa.array(scorer.logits(scorer.raw(batch), problems).sigmoid().numpy())
+        )
+    problems.require_few("the data frame")

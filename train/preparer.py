@@ -1,0 +1,134 @@
+"""From a caller's rows to a bundle's encoded fields. It needs no torch, so it also feeds an exported model."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import date, timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from safetensors import SafetensorError
+
+from clickcross.features import ragged
+from clickcross.features.columns import name_key, require_column
+from clickcross.features.counting import require_few_unreadable
+from clickcross.features.encoding import Encoded, Encoding
+from clickcross.features.errors import InputError
+from clickcross.features.ragged import Bag
+from clickcross.features.rows import Raw
+from clickcross.features.times import detect_time_format, is_plausible, read_times
+from clickcross.features.track_record import load_records
+from clickcross.features.values import as_text, column_of
+from clickcross.train.bundle import Manifest
+from clickcross.train.served_history import ServedHistory
+
+# The logs may hold no time after now, but a row to score may.
+AHEAD = timedelta(days=366)
+
+# An Arrow table or batch, a pandas or Polars data frame, a mapping of columns, or a list of records.
+Rows = Any
+
+
+class Problems:
+    """What encoding had to leave out of some rows."""
+
+    def __init__(self) -> None:
+        self.rows, self.cut = 0, Counter[str]()
+        self._unreadable, self._examples = Counter[str](), dict[str, str]()
+
+    def add(self, encoded: Encoded, rows: int) -> None:
+        self.rows += rows
+        self.cut.update(encoded.cut)
+        for name, texts in encoded.unreadable.items():
+            self._unreadable[name] += len(texts)
+            self._examples.setdefault(name, texts[0].as_py())
+
+    def require_few(self, where: str = "the rows to score") -> None:
+        """As in training, so that a column of the wrong kind is refused here too."""
+        for name, count in self._unreadable.items():
+            require_few_unreadable(count, self.rows, self._examples[name], f"the feature {name!r} of {where}")
+
+
+class Preparer:
+    def __init__(self, bundle: str | Path) -> None:
+        # Resolved once, so that a champion that moves meanwhile cannot mix two bundles.
+        self.folder = Path(bundle).resolve()
+        self.manifest = Manifest.load(self.folder)
+        with intact(self.folder):
+            self.encoding = Encoding.load(self.folder)
+            served = ServedHistory.load(self.folder) if self.encoding.spec.histories else None
+            self._history = load_records(self.encoding, served.paths(self.folder) if served else {})
+        self._counted_until, self._source = served and served.counted_until, self.manifest.source
+        self._time = self._source.time if self.encoding.spec.needs_time else None
+        # The columns that a row must have. Others are ignored.
+        self.columns = list(dict.fromkeys([*self.encoding.spec.columns, *filter(None, [self._time])]))
+
+    def encode(self, rows: Rows) -> pa.Table:
+        """Each feature and cross, as the `features` table has it under this encoding."""
+        return pa.table(self._encoded(rows).to_arrow())
+
+    def inputs(self, rows: Rows) -> dict[str, np.ndarray]:
+        """The inputs of the exported network, by name."""
+        fields = list(self._encoded(rows).fields.values())
+        count = len(fields[0].offsets) - 1 if isinstance(fields[0], Bag) else len(fields[0])
+        inputs = {"ids": np.empty((count, 0), np.int32)}
+        for name, kind in (("ids", np.int32), ("numbers", np.float32)):
+            if columns := [field for field in fields if not isinstance(field, Bag) and field.dtype == kind]:
+                inputs[name] = np.stack(columns, axis=1)
+        for at, bag in enumerate(field for field in fields if isinstance(field, Bag)):
+            parts = {
+                "rows": ragged.rows_of(bag.offsets).astype(np.int32),
+                "ids": bag.ids,
+                "weights": bag.weights,
+            }
+            inputs |= {f"bag{at}_{name}": part for name, part in parts.items()}
+        return inputs
+
+    def raw(self, rows: Rows) -> Raw:
+        if isinstance(rows, Sequence):
+            keys = dict.fromkeys(key for record in rows for key in record) if rows else self.columns
+            rows = {key: [record.get(key) for record in rows] for key in keys}
+        names = rows if isinstance(rows, Mapping) else getattr(rows, "column_names", None) or rows.columns
+        spelled = {name_key(str(name)): name for name in names}
+        for name in self.columns:
+            if name_key(name) not in spelled:
+                require_column(name, list(map(str, names)), "the rows to score")
+        columns = {name: column_of(rows[spelled[name_key(name)]]) for name in self.columns}
+        if len(set(map(len, columns.values()))) > 1:
+            raise InputError("The columns to score differ in length.")
+        return Raw(columns, self._times(as_text(columns[self._time])) if self._time else None, self._history)
+
+    def _encoded(self, rows: Rows) -> Encoded:
+        raw, problems = self.raw(rows), Problems()
+        problems.add(encoded := self.encoding.encode(raw), raw.rows)
+        problems.require_few()
+        return encoded
+
+    def _times(self, texts: pa.Array) -> pa.Array:
+        zone, where = self._source.timezone, f"column {self._time!r} of the rows to score"
+        if not len(texts):
+            return pa.array([], pa.timestamp("us", "UTC"))
+        times = read_times(
+            texts, self._source.time_format or detect_time_format(texts, zone, where, AHEAD), zone
+        )
+        if not (plausible := is_plausible(times, AHEAD)).all():
+            raise InputError(
+                f"In {where}, {texts[(~plausible).arg_max()].as_py() or ''!r} does not read as a time."
+            )
+        first = times.dt.convert_time_zone(zone).dt.date().min()
+        if self._counted_until and isinstance(first, date) and first <= self._counted_until:
+            raise InputError(
+                f"The model's history features count the clicks up to {self._counted_until}, so a row of {first} "
+                f"would be scored with its own outcome. It scores rows from {self._counted_until + timedelta(1)} on."
+            )
+        return times.to_arrow()
+
+
+@contextmanager
+def intact(bundle: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, pa.ArrowInvalid) as error:
+        raise InputError(f"The model in {bundle} is damaged: {error}") from None
