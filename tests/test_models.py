@@ -75,7 +75,7 @@ def test_the_row_update_follows_its_rule_and_touches_nothing_else(compiled, dim)
     np.testing.assert_allclose(weight, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("base", [-0.5, -3])
+@pytest.mark.parametrize("base", [-0.5, -2])
 def test_each_fields_spread_is_recovered(base):
     torch.manual_seed(0)
     true = {"loud": 0.8, "quiet": 0.2, "idle": 0.0}

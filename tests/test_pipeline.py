@@ -152,7 +152,7 @@ def test_early_stopping_goes_back_to_the_best_epoch(copy):
     losses = [metrics["logloss"] for metrics in stopped.curve]
     assert stopped.epochs == 1 + losses.index(min(losses)) == len(losses) - recipe.PATIENCE
     fixed = jobs.train(overfitting.with_values({"train.epochs": stopped.epochs}), promote=False)
-    assert Manifest.load(fixed.path).outcome.weights == stopped.weights
+    assert Manifest.load(fixed.path).outcome.evaluated_weights == stopped.evaluated_weights
 
 
 def test_a_diverged_run_publishes_nothing(copy, trained):

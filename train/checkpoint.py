@@ -19,7 +19,7 @@ class Position(BaseModel):
     # A fingerprint of the row groups. Blocks mean other rows once a table is rewritten.
     layout: str
     # The rows being learned, and how many blocks of this pass over them are done.
-    part: Literal["train", "validation", "holdout"] = "train"
+    part: Literal["train", "validation", "holdout", "everything"] = "train"
     blocks: int = 0
     # The validation metrics after each finished epoch.
     curve: list[dict[str, float | None]] = []

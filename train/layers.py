@@ -2,10 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
+
+
+class Pace(NamedTuple):
+    """How a model's embeddings learn: factors on the config's rate and L2, and the scale that they start at."""
+
+    rate: float = 1
+    l2: float = 1
+    scale: float = 0.1
+
+
+# With no linear part to carry the rare values, the embeddings would learn them by heart.
+ALONE = Pace(rate=0.5, l2=2)
+# A sum over all pairs of fields moves with every one of them.
+PAIRWISE = Pace(rate=0.25, scale=0.02)
 
 
 class Crossing(nn.Module):
@@ -15,9 +29,7 @@ class Crossing(nn.Module):
     linear_features: ClassVar[bool] = True
     # Whether the linear part also has a hashed weight for every pair of fields.
     linear_pairs: ClassVar[bool] = False
-    # What the embeddings' rate and L2 are multiplied by.
-    embedding_rate: ClassVar[float] = 1
-    embedding_l2: ClassVar[float] = 1
+    pace: ClassVar[Pace] = Pace()
 
     @classmethod
     def width(cls, fields: int, options: Mapping[str, Any]) -> int:

@@ -13,6 +13,7 @@ from clickcross.train.dense_optimizer import FusedAdam
 from clickcross.train.metrics import Metrics, MetricSums
 from clickcross.train.network import Network
 from clickcross.train.row_optimizer import RowAdagrad, RowRule
+from clickcross.train.spreads import embedding_spread, support_of
 
 # That of all the pairs of fields together.
 PAIRS_SPREAD = 0.6
@@ -54,8 +55,8 @@ class Trainer:
         self._offset = -log(negative_rate)
         self.network, self.group, self.bf16 = network, group or Group(), bf16
         self.device = network.bias.device
-        kind = network.model
-        deep = RowRule(rates.deep.rate * kind.embedding_rate, rates.deep.l2 * kind.embedding_l2)
+        pace = network.model.pace
+        deep = RowRule(rates.deep.rate * pace.rate, rates.deep.l2 * pace.l2)
         self.rows = {
             side: RowAdagrad(
                 table.weight,
@@ -84,10 +85,17 @@ class Trainer:
         for name, tensor in self.state().items():
             tensor.copy_(state[name])
 
-    def set_spreads(self, spreads: Mapping[str, float]) -> None:
-        for side, names in self.network.fields.items():
-            if names:
-                self.rows[side].spreads.copy_(torch.tensor([spreads[name] for name in names]))
+    def set_spreads(self, spreads: Mapping[str, float], rows: float) -> None:
+        """Before the first step. `spreads` are those of the fields' own effects, and `rows` those of an epoch."""
+        wide, deep = self.network.wide, self.network.deep
+        if wide.names:
+            self.rows["wide"].spreads.copy_(torch.tensor([spreads[name] for name in wide.names]))
+        for at, (name, own) in enumerate(
+            zip(deep.names, deep.weight.tensor_split(deep.starts[1:]), strict=False)
+        ):
+            support = support_of(rows / len(own))
+            self.rows["deep"].spreads[at] = embedding_spread(spreads[name], support)
+            own.mul_(max(support, 0.1))
 
     def learn(self, batches: Iterable[Batch], epochs_a_step: float) -> None:
         if not self.network.training:

@@ -15,8 +15,6 @@ from clickcross.train.embedding import Embeddings, Fields
 from clickcross.train.memory import table_bytes
 from clickcross.train.pair_table import PairWeights
 
-INITIAL_SCALE = 0.01
-
 
 def sides_of(fields: Fields, options: Mapping[str, Any]) -> dict[str, tuple[list[str], int]]:
     """The fields and the width of the linear part's table, and of the embeddings'."""
@@ -55,7 +53,7 @@ class Network(nn.Module):
         super().__init__()
         sides = sides_of(fields, options)
         self.wide = Embeddings(fields, *sides["wide"], scale=0)
-        self.deep = Embeddings(fields, *sides["deep"], scale=INITIAL_SCALE)
+        self.deep = Embeddings(fields, *sides["deep"], scale=models.model_class(options["name"]).pace.scale)
         self.pairs = (
             PairWeights(fields, sides["pairs"][0], options["pair_buckets"]) if "pairs" in sides else None
         )

@@ -36,6 +36,8 @@ EVALUATED_FILE = "evaluated.safetensors"
 ROW_BUDGET = 5_000_000
 MAX_EPOCHS = 30
 PATIENCE = 2
+# An epoch that raises the validation logloss by no more than this share.
+HARMLESS = 0.002
 EVALUATION_BATCH = 8192
 SPREAD_ROWS = 250_000
 CALIBRATION_CLICKS, CALIBRATION_ROWS = 10_000, 65_536
@@ -125,7 +127,7 @@ class Recipe:
         elif job.warm_start:
             trainer.restore(job.warm_start.state_for(trainer.network.fields))
         else:
-            trainer.set_spreads(self._spreads())
+            trainer.set_spreads(self._spreads(), job.epoch_rows * job.kept_share)
         position = self._position
         while position.part == "train":
             self._train_an_epoch()
@@ -135,8 +137,7 @@ class Recipe:
             position.evaluated_weights, position.part = self._sound_weights(), "holdout"
             self._save(trainer.network.state_dict(), EVALUATED_FILE)
         if job.finish:
-            self._learn("Learning the holdout", job.holdout)
-            self._recalibrate(job.train, job.validation, job.holdout)
+            self._finish()
         digest, weights = self._sound_weights(), trainer.network.state_dict()
         self._save(weights, WEIGHTS_FILE)
         self._save(
@@ -155,6 +156,18 @@ class Recipe:
             precision="bf16" if trainer.bf16 else "fp32",
             rows_per_second=round(position.rows_learned / position.seconds),
         )
+
+    def _finish(self) -> None:
+        job, position = self._job, self._position
+        if position.part == "holdout":
+            self._learn("Learning the holdout", job.holdout)
+            position.part = "everything"
+        # The newest rows have been seen once and the others several times. One more epoch evens that out.
+        best, *later = (metrics["logloss"] or 0.0 for metrics in position.curve[position.best_epoch :])
+        if later and later[0] <= best * (1 + HARMLESS):
+            everything = job.train.followed_by(job.validation).followed_by(job.holdout)
+            self._learn("Learning all the rows with the holdout", everything, len(position.curve))
+        self._recalibrate(job.train, job.validation, job.holdout)
 
     def _sample(self, rows: Selection, size: int, group: Group) -> tuple[Iterator[Batch], float]:
         """About this many rows, among which clicks are not rare; and the share of other rows that was kept."""

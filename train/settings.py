@@ -71,7 +71,7 @@ class TrainSettings(Settings):
     dense_rate: Rate = 0.001
     linear_rate: Rate = 0.5
     linear_l2: Penalty = 1.0
-    embedding_rate: Rate = 0.05
+    embedding_rate: Rate = 0.2
     embedding_l2: Penalty = 1.0
 
     @property

@@ -5,6 +5,7 @@ on a sample, field by field, each give the spread under which that field's weigh
 """
 
 from collections.abc import Iterator, Sequence
+from math import sqrt
 
 import torch
 
@@ -17,6 +18,18 @@ USUAL = 0.2
 LEAST, MOST = 0.03, 1.5
 # A Newton step on a rare label can overshoot.
 LARGEST_STEP = 1.5
+INTERACTING, MOST_EMBEDDED = 0.3, 0.5
+SUPPORTING_ROWS = 5000
+
+
+def support_of(rows_a_value: float) -> float:
+    """From 0 to 1: how far a field has the rows to show its interactions."""
+    return min(1.0, sqrt(rows_a_value / SUPPORTING_ROWS))
+
+
+def embedding_spread(spread: float, support: float) -> float:
+    """A field with no effect of its own may still interact. Only one with rows enough can be allowed to try."""
+    return max(min(spread, MOST_EMBEDDED), INTERACTING * support)
 
 
 def estimate_spreads(fields: Fields, batches: Sequence[Batch]) -> dict[str, float]:

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from clickcross.train.layers import Crossing, Logit, Mlp
+from clickcross.train.layers import ALONE, Crossing, Logit, Mlp
 
 
 class Model(Crossing):
@@ -13,6 +13,7 @@ class Model(Crossing):
     """
 
     linear_features = False
+    pace = ALONE
 
     def __init__(self, fields: int, embedding_dim: int, hidden: Sequence[int]) -> None:
         super().__init__()

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from clickcross.features.errors import InputError
-from clickcross.train.layers import Crossing, Mlp
+from clickcross.train.layers import ALONE, Crossing, Mlp
 
 
 class Model(Crossing):
@@ -14,6 +14,7 @@ class Model(Crossing):
     """
 
     linear_features = False
+    pace = ALONE
     order: torch.Tensor
 
     def __init__(

@@ -3,7 +3,7 @@ from typing import Any
 
 import torch
 
-from clickcross.train.layers import Crossing
+from clickcross.train.layers import PAIRWISE, Crossing
 
 
 class Model(Crossing):
@@ -11,6 +11,8 @@ class Model(Crossing):
 
     A_m, the ANOVA kernel, sums the element-wise product of every m fields. Each order has its own embeddings.
     """
+
+    pace = PAIRWISE
 
     @classmethod
     def width(cls, fields: int, options: Mapping[str, Any]) -> int:

@@ -2,13 +2,14 @@ from collections.abc import Sequence
 
 import torch
 
-from clickcross.train.layers import Crossing, Deep, pair_places
+from clickcross.train.layers import ALONE, Crossing, Deep, pair_places
 
 
 class Model(Crossing):
     """Inner-product network (Qu et al. 2016): logit = MLP(x0, <e_i, e_j> for each pair of fields)."""
 
     linear_features = False
+    pace = ALONE
     places: torch.Tensor
 
     def __init__(

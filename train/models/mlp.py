@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 import torch
 
-from clickcross.train.layers import Crossing, Deep
+from clickcross.train.layers import ALONE, Crossing, Deep
 
 
 class Model(Crossing):
@@ -12,6 +12,7 @@ class Model(Crossing):
     """
 
     linear_features = False
+    pace = ALONE
 
     def __init__(self, fields: int, embedding_dim: int, hidden: Sequence[int]) -> None:
         super().__init__()

@@ -1,3 +1,4 @@
+from clickcross.train.layers import Pace
 from clickcross.train.models import mlp
 
 
@@ -5,3 +6,4 @@ class Model(mlp.Model):
     """Wide & Deep (Cheng et al. 2016): logit = linear part + MLP(x0), trained jointly."""
 
     linear_features = True
+    pace = Pace()
