@@ -10,6 +10,8 @@ from benchmarks.compare import measure
 MODELS = ["lr", "fm", "wide_deep", "deepfm", "dcn", "ipnn", "opnn", "dcn_v2", "xdeepfm"]
 # The peer's default, on both sides.
 HIDDEN = "model.hidden=[256, 128]"
+# The peer's outer products have a kernel for each pair.
+KERNEL = "model.outer=kernel"
 
 
 def main() -> None:
@@ -27,7 +29,7 @@ def main() -> None:
         if not folder.exists():
             measure("ours.prepare", folder, options.rows, options.seed, False)
         for name in options.models:
-            ours, kept = measure("ours.one_pass", folder, name, HIDDEN), folder / f"{name}.json"
+            ours, kept = measure("ours.one_pass", folder, name, HIDDEN, KERNEL), folder / f"{name}.json"
             if not kept.exists():
                 peer = measure("deepctr.train", name, folder / "warehouse/features", ours["bundle"], False)
                 kept.write_text(json.dumps(peer))

@@ -141,6 +141,8 @@ class Deliveries(BaseModel):
     retracted: dict[str, Delivery] = {}
     # Each source column as first spelled, with its Arrow type.
     columns: dict[str, str] = {}
+    # For readers that have no config.
+    timezone: str = "UTC"
     # The record is written before the job runs. The tasks leave this many receipts beside it.
     receipts_due: int = 0
 

@@ -17,7 +17,7 @@ from clickcross.etl.need import EVENTS_CHANGED, FORCED, FRESH, NOT_BUILT, Need
 from clickcross.etl.table import DataFile, Table
 from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import DAY, ENCODING, FILE, ORDER, ROW, STAMPS, WEIGHT, name_key, stored_name
+from clickcross.features.columns import DAY, ENCODING, FILE, ORDER, ROW, STAMPS, WEIGHT, feature_columns
 from clickcross.features.encoding import Encoding
 from clickcross.features.ragged import BAG_TYPE
 from clickcross.features.rowgroups import RowGroup
@@ -58,14 +58,7 @@ class Features:
 
     @property
     def columns(self) -> dict[str, str]:
-        """Each field's column. Names are kept whatever their letter case, but a column's type cannot change."""
-        present, columns = {name_key(field.name): field for field in self._snapshot.schema}, {}
-        for field, shape in self._spec.shapes.items():
-            name = stored_name(field)
-            if name_key(name) in present and present[name_key(name)].type.id != TYPES[shape].id:
-                name = f"_{name}_{shape}"
-            columns[field] = present[name_key(name)].name if name_key(name) in present else name
-        return columns
+        return feature_columns(self._snapshot.schema, self._spec.shapes)
 
     def cut_values(self, days: Iterable[str]) -> dict[str, int]:
         """How many values each feature's length cap took in these days."""

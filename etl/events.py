@@ -11,7 +11,7 @@ import numpy as np
 
 from clickcross.etl.deliveries import NO_ROWS, Day, Deliveries
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import LABEL, TIME, WEIGHT, require_column, stored_name
+from clickcross.features.columns import LABEL, ORDER, TIME, WEIGHT, require_column, stored_name
 from clickcross.features.errors import ClickcrossError, InputError
 from clickcross.features.order import ALL_ORDERS, NEWEST, span_of, time_of
 from clickcross.features.rowgroups import RowGroup, row_groups
@@ -32,6 +32,12 @@ class Labelled(NamedTuple):
     raw: Raw
     labels: np.ndarray
     weights: np.ndarray
+    orders: np.ndarray
+
+    def taken(self, rows: slice | np.ndarray) -> "Labelled":
+        return Labelled(
+            self.day, self.raw.sliced(rows), self.labels[rows], self.weights[rows], self.orders[rows]
+        )
 
 
 class Totals(NamedTuple):
@@ -149,14 +155,21 @@ class Events:
     def sample(self, day: str, rows: int, columns: Sequence[str]) -> Iterator[Labelled]:
         """About this many of the day's ripe rows, spread over it; all of them if it has no more."""
         groups = [group for group in self.row_groups([day])[day] if group.lowest_order < self.unripe]
-        if self.days[day].rows > rows:
-            groups = groups[:: ceil(len(groups) / SAMPLED_GROUPS)]
-        every = slice(None, None, ceil(sum(group.rows for group in groups) / rows))
+        # As few row groups are read as still give the rows, and a fair spread of them.
+        groups = groups[:: max(1, min(len(groups) // SAMPLED_GROUPS, self.days[day].rows // rows))]
+        share = min(1, rows / max(sum(group.rows for group in groups), 1))
         for group in groups:
-            _, raw, labels, weights = _labelled(day, group, columns, range(self.unripe))
-            yield Labelled(day, raw.sliced(every), labels[every], weights[every])
+            part = _labelled(day, group, columns, range(self.unripe))
+            yield (
+                part
+                if share == 1
+                else part.taken(
+                    np.linspace(0, len(part.labels) - 1, ceil(share * len(part.labels)), dtype=int)
+                )
+            )
 
 
 def _labelled(day: str, group: RowGroup, columns: Sequence[str], orders: range) -> Labelled:
     raw, labels = read_raw(group, {name: stored_name(name) for name in columns}, True, orders)
-    return Labelled(day, raw, labels, group.read([WEIGHT], orders=orders)[WEIGHT].to_numpy())
+    stamps = group.read([WEIGHT, ORDER], orders=orders)
+    return Labelled(day, raw, labels, stamps[WEIGHT].to_numpy(), stamps[ORDER].to_numpy())

@@ -35,6 +35,7 @@ def write_events(
     pieces = [piece for one in due for piece in one.pieces]
     after = held.model_copy(deep=True)
     after.columns, after.receipts_due = merged_columns(held.columns, logs_of(due)), len(pieces)
+    after.timezone = source.timezone if due else held.timezone
     drop = [*drop, *(delivery.name for delivery in retract)]
     after.files = {name: delivery for name, delivery in after.files.items() if name not in drop}
     after.retracted |= {delivery.name: delivery for delivery in retract}

@@ -40,6 +40,9 @@ class Table:
     def __init__(self, path: Path, partition: str | None) -> None:
         self.path, self.partition = path, partition
 
+    def exists(self) -> bool:
+        return any(self.path.glob("_delta_log/[0-9]*.json"))
+
     def snapshot(self) -> "Snapshot":
         return Snapshot(self)
 
@@ -114,8 +117,7 @@ class Snapshot:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        exists = any(table.path.glob("_delta_log/[0-9]*.json"))
-        self._delta = DeltaTable(table.path) if exists else None
+        self._delta = DeltaTable(table.path) if table.exists() else None
         self.version = self._delta.version() if self._delta else -1
         self.sequence = (self._delta and self._delta.transaction_version(APP_ID)) or 0
         self.record: Record = (

@@ -32,6 +32,7 @@ class Warehouse:
         self.counts = Table(path / "counts", DAY)
         self.vocabulary = Table(path / "vocabulary", "encoding")
         self.features = Table(path / "features", DAY)
+        self.cross_stats = Table(path / "cross_stats", DAY)
         self.checks = Table(path / "checks", None)
         self.runs = Table(path / "runs", None)
         self.tables = [
@@ -40,6 +41,7 @@ class Warehouse:
             self.counts,
             self.vocabulary,
             self.features,
+            self.cross_stats,
             self.checks,
             self.runs,
         ]
@@ -47,6 +49,11 @@ class Warehouse:
         self.history = path / "_history"
         self.comparison = path / "_comparison.json"
         self.scratch = path / "_ingesting"
+
+    @property
+    def timezone(self) -> str:
+        """Where the days of its tables begin."""
+        return str(self.events.snapshot().record.get("timezone", "UTC"))
 
     @contextmanager
     def sandbox(self) -> Iterator["Warehouse"]:

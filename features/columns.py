@@ -1,7 +1,9 @@
 """Column names: how users' names are matched, and how they are stored in Delta."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+import pyarrow as pa
 
 from clickcross.features.errors import InputError, suggestion
 
@@ -16,6 +18,8 @@ ENCODING = "_encoding"
 
 # What identifies a row, in `events` and in `features` alike.
 STAMPS = (LABEL, WEIGHT, TIME, FILE, ROW, ORDER)
+
+STORED_AS = {"id": "int32", "number": "float", "bag": "list"}
 
 _UNSAFE = re.compile(r"\W|^_|^d(?=t$)", re.IGNORECASE)
 
@@ -33,6 +37,17 @@ def name_key(name: str) -> str:
 def find_column(name: str, available: Iterable[str]) -> str | None:
     key = name_key(name)
     return next((column for column in available if name_key(column) == key), None)
+
+
+def feature_columns(schema: pa.Schema, shapes: Mapping[str, str]) -> dict[str, str]:
+    """Each field's column in `features`. A name is kept whatever its letter case, but a type cannot change."""
+    present, columns = {name_key(field.name): field for field in schema}, {}
+    for field, shape in shapes.items():
+        name = stored_name(field)
+        if name_key(name) in present and not str(present[name_key(name)].type).startswith(STORED_AS[shape]):
+            name = f"_{name}_{shape}"
+        columns[field] = present[name_key(name)].name if name_key(name) in present else name
+    return columns
 
 
 def require_column(name: str, available: list[str], where: str) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from clickcross.features import ragged
+from clickcross.features.crossing.hashes import Tokens, crossed
 from clickcross.features.errors import InputError, require_format
-from clickcross.features.hashing import absorb, hash_text, hash_texts
+from clickcross.features.hashing import hash_texts
 from clickcross.features.kinds import Encoder
 from clickcross.features.kinds.pooled import Pooled
 from clickcross.features.ragged import Bag
@@ -38,6 +38,7 @@ class Encoded(NamedTuple):
     cut: dict[str, int]
     # Each feature's texts that should have been numbers, and count as missing.
     unreadable: dict[str, pa.Array]
+    groups: dict[str, np.ndarray]
 
     def to_arrow(self) -> dict[str, pa.Array]:
         return {
@@ -80,40 +81,57 @@ class Encoding:
     def __reduce__(self) -> tuple[object, ...]:
         return Encoding, (self.spec, self.vocabularies)
 
-    def encode(self, raw: Raw) -> Encoded:
-        rows, spec, encoded = Rows(self.spec, raw), self.spec, Encoded({}, {}, {})
-        crossed = {member for cross in spec.crosses.values() for member in cross.of}
-        tokens, weights = {}, {}
+    def encode(self, raw: Raw, grouped: Collection[str] = ()) -> Encoded:
+        """The numbers among `grouped` also give their buckets."""
+        rows, spec, encoded = Rows(self.spec, raw), self.spec, Encoded({}, {}, {}, {})
+        members = {member for cross in spec.crosses.values() for member in cross.of}
+        tokens = {}
         for name, encoder in self.encoders.items():
-            feature, values = spec.features[name], rows.values(name)
-            if name in crossed or not encoder.numbers_of:
+            feature, values, weights = spec.features[name], rows.values(name), None
+            if name in members or name in grouped or not encoder.numbers_of:
                 ids = encoder.ids_of(values.distinct)
-            if name in crossed:
-                tokens[name] = encoder.tokens_of(ids).take(values.codes)
             if encoder.numbers_of:
                 encoded.fields[name] = (
                     encoder.numbers_of(values.distinct).astype(np.float32).take(values.codes)
                 )
+                if name in grouped:
+                    encoded.groups[name] = ids.take(values.codes)
             elif values.offsets is not None and isinstance(feature, Pooled):
-                weights[name] = feature.pooled_weights(values)
-                encoded.fields[name] = Bag(values.offsets, ids.take(values.codes), _single(weights[name]))
+                weights = feature.pooled_weights(values)
+                encoded.fields[name] = Bag(values.offsets, ids.take(values.codes), _single(weights))
             else:
                 encoded.fields[name] = ids.take(values.codes)
+            if name in members:
+                tokens[name] = Tokens(encoder.tokens_of(ids).take(values.codes), values.offsets, weights)
             if values.cut:
                 encoded.cut[name] = values.cut
             if len(values.unreadable):
                 encoded.unreadable[name] = values.unreadable
         for name, cross in spec.crosses.items():
-            offsets, picks = ragged.combinations([rows.values(member).offsets for member in cross.of])
-            picked = list(zip(cross.of, picks, strict=True))
-            states = np.full(len(tokens[cross.of[0]]) if offsets is None else offsets[-1], hash_text(name))
-            for member, pick in picked:
-                absorb(states, tokens[member][pick])
-            encoded.fields[name] = ids = (states % np.uint64(cross.buckets)).astype(np.int32)
-            if offsets is not None:
-                factors = [weights[member][pick] for member, pick in picked if member in weights]
-                encoded.fields[name] = Bag(offsets, ids, _single(np.prod(factors, axis=0)))
+            hashes, offsets, weights = crossed(name, [tokens[member] for member in cross.of])
+            ids = (hashes % np.uint64(cross.buckets)).astype(np.int32)
+            encoded.fields[name] = (
+                ids if offsets is None or weights is None else Bag(offsets, ids, _single(weights))
+            )
         return encoded
+
+    def names(self, feature: str, ids: pa.Array) -> pa.Array:
+        return self.spec.features[feature].names(self.vocabularies[feature], ids)
+
+    def readable(self, feature: str, values: pa.Array) -> pa.Array:
+        return self.spec.features[feature].readable(
+            values, self.vocabularies[feature], self.encoders[feature]
+        )
+
+    def cell_hashes(self, cross: str, values: Sequence[pa.Array]) -> tuple[np.ndarray, np.ndarray]:
+        """From each member's readable values, the cells' hashes, and which cells have just one."""
+        tokens, known = [], np.ones(len(values[0]), bool)
+        for member, texts in zip(self.spec.crosses[cross].of, values, strict=True):
+            feature, encoder = self.spec.features[member], self.encoders[member]
+            ids = feature.ids_of_readable(texts.cast(pa.string()), self.vocabularies[member], encoder)
+            known &= ids.is_valid().to_numpy(zero_copy_only=False)
+            tokens.append(Tokens(encoder.tokens_of(ids.fill_null(0).to_numpy())))
+        return crossed(cross, tokens).hashes, known
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

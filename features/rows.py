@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from clickcross.features.errors import InputError
@@ -27,9 +28,12 @@ class Raw(NamedTuple):
     def rows(self) -> int:
         return len(next(iter(self.columns.values())) if self.times is None else self.times)
 
-    def sliced(self, rows: slice) -> "Raw":
-        columns = {name: column[rows] for name, column in self.columns.items()}
-        return Raw(columns, None if self.times is None else self.times[rows], self.history)
+    def sliced(self, rows: slice | np.ndarray) -> "Raw":
+        def part(column: pa.Array) -> pa.Array:
+            return column[rows] if isinstance(rows, slice) else column.take(rows)
+
+        columns = {name: part(column) for name, column in self.columns.items()}
+        return Raw(columns, None if self.times is None else part(self.times), self.history)
 
 
 class Rows:

@@ -114,6 +114,13 @@ class Spec(Definitions):
         word, reading = self.features[feature].counted_as, self._reading(feature)
         return f"{word}-{fingerprint(reading)[:8]}" if any(reading) else str(word)
 
+    def definition_of(self, feature: str) -> str:
+        """A digest of all that decides its values before any vocabulary groups them."""
+        own = self.features[feature]
+        options = None if own.refreshed_daily else own.model_dump()
+        members = list(map(self.definition_of, self.members_of(feature)))
+        return fingerprint(self.columns_of(feature), self.counted_as(feature), options, members)
+
     def slices(self, rows: int) -> Iterator[slice]:
         step = SLICE_ITEMS // max(map(self._width_of, self.fields))
         return (slice(start, start + step) for start in range(0, max(rows, 1), step))

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from clickcross.jobs.comparing import compare as compare
     from clickcross.jobs.config import Config as Config
     from clickcross.jobs.config import load_config as load_config
+    from clickcross.jobs.cross_showing import show_cross as show_cross
+    from clickcross.jobs.cross_suggesting import suggest_crosses as suggest_crosses
     from clickcross.jobs.days import accept_day as accept_day
     from clickcross.jobs.days import check_days as check_days
     from clickcross.jobs.days import day_arrived as day_arrived
@@ -28,6 +30,9 @@ if TYPE_CHECKING:
     from clickcross.jobs.pipeline import ingest as ingest
     from clickcross.jobs.pipeline import run as run
     from clickcross.jobs.pipeline import train as train
+    from clickcross.jobs.querying import sql as sql
+    from clickcross.jobs.querying import sql_batches as sql_batches
+    from clickcross.jobs.reporting import report as report
     from clickcross.jobs.scoring import score as score
     from clickcross.jobs.spark_scoring import score_spark as score_spark
     from clickcross.jobs.starter import init as init
@@ -52,6 +57,10 @@ _HOMES = {
     "jobs.exporting": ["export"],
     "jobs.spark_scoring": ["score_spark"],
     "train.preparer": ["Preparer"],
+    "jobs.cross_showing": ["show_cross"],
+    "jobs.cross_suggesting": ["suggest_crosses"],
+    "jobs.querying": ["sql", "sql_batches"],
+    "jobs.reporting": ["report"],
     "train.scorer": ["Scorer"],
 }
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from clickcross.etl.count import Counts
+from clickcross.etl.cross_stats import CrossStats
 from clickcross.etl.encode import Features
 from clickcross.etl.events import Events
 from clickcross.etl.fit import Fitted, current_encoding, fit
@@ -24,6 +25,7 @@ class Backfilled:
     days: list[str]
     counted: list[str]
     encoded: list[str]
+    crossed: list[str]
     seconds: dict[str, float]
 
 
@@ -64,7 +66,10 @@ def backfill(
             )
         with timed(seconds, "encode"):
             encoded = Features(warehouse, events, config.spec).update(fitted.id, days, force=force)
-    return Backfilled(ingested, fitted.id, days, counted, encoded, seconds)
+        with timed(seconds, "cross_stats"):
+            stats = CrossStats(warehouse, events, config.spec, config.cross_stats.max_cells)
+            crossed = stats.update(fitted.id, days, exactly=True, force=force)
+    return Backfilled(ingested, fitted.id, days, counted, encoded, crossed, seconds)
 
 
 def _first_encoding(

@@ -1,15 +1,15 @@
-"""The config file: reading it, overriding it, and saying plainly what is wrong with it."""
+"""The config: its sections, and saying plainly what is wrong with them."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from datetime import date, datetime
 from pathlib import Path
 from typing import Any, Self
 from zoneinfo import ZoneInfo
 
-import yaml
 from pydantic import PrivateAttr, ValidationError, model_validator
 
 from clickcross.etl.arrival import Arrival
+from clickcross.etl.cross_stats import CrossStatsSettings
 from clickcross.etl.cut import Holdout
 from clickcross.etl.discovery import SourcePath
 from clickcross.etl.ingest_plan import Logs
@@ -21,6 +21,7 @@ from clickcross.features.health import CheckSettings
 from clickcross.features.settings import Duration, Settings, as_timedelta
 from clickcross.features.source import Source
 from clickcross.features.spec import Definitions, Spec
+from clickcross.jobs.config_file import WAREHOUSE, assign, override, read_file, warehouse_path
 from clickcross.train.settings import (
     GateSettings,
     MetricSettings,
@@ -41,8 +42,9 @@ class Freshness(Settings):
 
 class Config(Definitions):
     format: int = FORMAT
-    warehouse: str = "./warehouse"
+    warehouse: str = WAREHOUSE
     source: Source
+    cross_stats: CrossStatsSettings = CrossStatsSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     holdout: Holdout = Holdout()
@@ -54,8 +56,7 @@ class Config(Definitions):
     freshness: Freshness = Freshness()
     retention: Duration = "14d"
 
-    # What relative paths are relative to.
-    _base: Path = PrivateAttr(default_factory=Path.cwd)
+    _file: Path | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _consistent_sections(self) -> Self:
@@ -88,11 +89,20 @@ class Config(Definitions):
         return self
 
     @property
+    def file(self) -> Path | None:
+        return self._file
+
+    @property
+    def _base(self) -> Path:
+        """What relative paths are relative to."""
+        return self._file.parent if self._file else Path.cwd()
+
+    @property
     def spec(self) -> Spec:
         return Spec.of(self, self.source.timezone)
 
     def open_warehouse(self) -> Warehouse:
-        return Warehouse((self._base / Path(self.warehouse).expanduser()).resolve())
+        return Warehouse(warehouse_path(self._base, self.warehouse))
 
     @property
     def logs(self) -> Logs:
@@ -107,8 +117,8 @@ class Config(Definitions):
         data = self.model_dump()
         for key, value in values.items():
             if value is not None:
-                _assign(data, key, value)
-        return validated(data, self._base, "The options")
+                assign(data, key, value)
+        return validated(data, self.file, "The options")
 
 
 ConfigLike = Config | str | Path
@@ -125,27 +135,22 @@ def as_date(day: DateLike) -> date:
 def load_config(config: ConfigLike = "clickcross.yaml", overrides: Iterable[str] = ()) -> Config:
     """Reads a config file, and applies overrides of the form `train.window=14d`."""
     if isinstance(config, Config):
-        data, base, where = config.model_dump(), config._base, "The config"
+        data, file, where = config.model_dump(), config.file, "The config"
     else:
-        path = Path(config)
-        data, base, where = _read(path), path.absolute().parent, str(path)
-    for override in overrides:
-        key, equals, value = override.partition("=")
-        if not equals:
-            raise InputError(f"--set takes key=value, as in train.window=14d, not {override!r}.")
-        _assign(data, key.strip(), _parse(value, f"--set {key}"))
+        data, file, where = read_file(Path(config)), Path(config).absolute(), str(config)
+    override(data, overrides)
     if isinstance(data.get("format"), int):
         require_format(where, data["format"], FORMAT)
     # A section whose entries are all commented out.
-    return validated({key: value for key, value in data.items() if value is not None}, base, where)
+    return validated({key: value for key, value in data.items() if value is not None}, file, where)
 
 
-def validated(data: dict[str, Any], base: Path, where: str) -> Config:
+def validated(data: dict[str, Any], file: Path | None, where: str) -> Config:
     try:
         config = Config.model_validate(data)
     except ValidationError as error:
         raise InputError(f"{where}: {explain(error)}") from None
-    config._base = base
+    config._file = file
     return config
 
 
@@ -160,53 +165,3 @@ def explain(error: ValidationError) -> str:
     else:
         problem = f"{first['msg'].replace('Input should', 'it should')}, not {first['input']!r}."
     return f"{place}: {problem}" if place else problem
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        """Keys are names: `no` is not false and 007 is not 7. YAML would also drop a repeated one silently."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                key.tag = "tag:yaml.org,2002:str"
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value!r} appears twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def _parse(text: str | bytes, where: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{where}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{where}: not valid YAML: {str(error).splitlines()[0]}") from None
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        data = _parse(path.read_bytes(), str(path))
-    except FileNotFoundError:
-        raise InputError(
-            f"There is no config file {path}. Write one with `clickcross init`, or name one with -c."
-        ) from None
-    except OSError as error:
-        raise InputError(f"The config file {path} cannot be read: {error.strerror}.") from None
-    if not isinstance(data, dict):
-        raise InputError(f"{path} is no config: it should hold the sections source and features.")
-    return data
-
-
-def _assign(data: dict[str, Any], dotted: str, value: Any) -> None:
-    *sections, key = dotted.split(".")
-    for section in sections:
-        if data.get(section) is None:
-            data[section] = {}
-        data = data[section]
-        if not isinstance(data, dict):
-            raise InputError(f"{dotted} cannot be set: {section} is a value, not a section.")
-    data[key] = value

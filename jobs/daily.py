@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
+from clickcross.etl.cross_stats import CrossStats
 from clickcross.etl.encode import Features
 from clickcross.etl.events import Events
 from clickcross.etl.fit import Fitted, current_encoding, fit
@@ -34,6 +35,7 @@ class FeaturesResult:
     # The days that needed each stage.
     counted: list[str]
     encoded: list[str]
+    crossed: list[str]
     # How many of the window's values each feature's length cap took.
     cut_values: dict[str, int]
     seconds: dict[str, float]
@@ -97,9 +99,12 @@ class DailyRun:
             self._idle = None
         self._training = self._planner.training(self._fitted.boundaries, ASKED_FOR if full else None)
         self.features = FeaturesResult(
-            self._fitted.id, checked.window, checked.left_out, checked.counted, [], {}, self._seconds
+            self._fitted.id, checked.window, checked.left_out, checked.counted, [], [], {}, self._seconds
         )
         self._encode()
+        with timed(self._seconds, "cross_stats"):
+            stats = CrossStats(warehouse, events, config.spec, config.cross_stats.max_cells)
+            self.features.crossed.extend(stats.update(self._fitted.id, [*checked.window, *checked.left_out]))
 
     def train(self, promote: bool) -> Trained:
         champion = self._planner.champion

@@ -10,9 +10,11 @@ import torch
 from clickcross.features.errors import InputError
 from clickcross.features.files import atomically, write_text
 from clickcross.features.progress import timed
+from clickcross.jobs.comparing import compare
 from clickcross.jobs.config import load_config
 from clickcross.jobs.demo_logs import PLANTED, AdNetwork
 from clickcross.jobs.pipeline import run
+from clickcross.jobs.reporting import report
 from clickcross.train.metrics import Metrics, metrics_of
 from clickcross.train.scorer import Scorer
 
@@ -46,6 +48,10 @@ crosses:
 model:
   name: wide_deep
   hidden: [128, 64]
+
+metrics:
+  user: user_id
+  by: [device]
 """
 
 
@@ -54,13 +60,14 @@ class DemoResult:
     folder: Path
     rows: int
     champion: str
+    report: Path
     # Each model's metrics on the day after the logs end, and the true probabilities' own.
     next_day: dict[str, Metrics]
     seconds: dict[str, float]
 
 
 def demo(folder: str | Path = "clickcross-demo") -> DemoResult:
-    """Writes a week of logs and a config, trains three models, and scores the next day with each."""
+    """Writes a week of logs and a config, trains three models, scores the next day with each, and reports."""
     folder, network, seconds = Path(folder), AdNetwork(), dict[str, float]()
     with timed(seconds, "generate"):
         config = load_config(write_project(folder, network, FIRST_DAY))
@@ -81,14 +88,17 @@ def demo(folder: str | Path = "clickcross-demo") -> DemoResult:
             name: metrics_of(torch.tensor(predicted).logit(), labels)
             for name, predicted in (predictions | {"best possible": truth}).items()
         }
-    return DemoResult(folder, sum(champion.rows.values()), champion.model_id, next_day, seconds)
+    with timed(seconds, "report"):
+        compare(["lr", "fm", config.model.name], config)
+        page = report(config, out=folder / "report.html").out
+    return DemoResult(folder, sum(champion.rows.values()), champion.model_id, page, next_day, seconds)
 
 
 def write_project(folder: Path, network: AdNetwork, first_day: date) -> Path:
     """Overwrites nothing, and stays out of a project that is not an earlier demo."""
     config = folder / "clickcross.yaml"
     if not (config.exists() and config.read_bytes().startswith(CONFIG.splitlines()[0].encode())):
-        names = ("clickcross.yaml", "logs", "warehouse", "next_day.csv")
+        names = ("clickcross.yaml", "logs", "warehouse", "next_day.csv", "report.html")
         if taken := [path for path in (folder / name for name in names) if path.exists()]:
             raise InputError(f"{taken[0]} exists and is not the demo's. Give the demo a folder of its own.")
         write_text(config, CONFIG)

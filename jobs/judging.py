@@ -39,7 +39,7 @@ def scored_events(
     parts = []
     for day, of_day in groupby(rows, lambda part: part.day):
         records = load_records(model.encoding, history[day])
-        for _, raw, labels, weights in of_day:
+        for _, raw, labels, weights, _ in of_day:
             logits = model.logits(raw._replace(history=records))
             ids = {name: _as_ids(name, raw.columns[name]) for name in columns}
             parts.append(
@@ -91,9 +91,9 @@ def judge_challenger(
 
 
 def _first(rows: Iterable[Labelled], count: int) -> Iterator[Labelled]:
-    for day, raw, labels, weights in rows:
-        yield Labelled(day, raw.sliced(slice(count)), labels[:count], weights[:count])
-        if (count := count - len(labels)) <= 0:
+    for part in rows:
+        yield part.taken(slice(count))
+        if (count := count - len(part.labels)) <= 0:
             return
 
 

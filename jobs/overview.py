@@ -5,6 +5,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
 from clickcross.etl.count import Counts
+from clickcross.etl.cross_stats import CrossStats
 from clickcross.etl.encode import Features
 from clickcross.etl.events import Events
 from clickcross.etl.ingest_plan import PlannedFile, Span, plan_files
@@ -32,6 +33,7 @@ class DayPlan:
     events: Need
     counts: Need
     features: Need
+    cross_stats: Need
 
 
 @dataclass(frozen=True)
@@ -87,11 +89,14 @@ def plan_days(config: Config, warehouse: Warehouse, events: Events, span: Span, 
     planned = [one for one in planned if span.holds(one.file.day)]
     deliveries, verdicts = _deliveries_by_day(events, planned), Verdicts(warehouse, events)
     counts, features = Counts(warehouse, events, config.spec), Features(warehouse, events, config.spec)
-    days = []
+    stats, days = CrossStats(warehouse, events, config.spec, config.cross_stats.max_cells), []
     for day in sorted(filter(span.holds, {*events.days, *deliveries, *verdicts.days()})):
         verdict, has_rows = verdicts.of(day), day in events.days
         ingest = deliveries.get(day, FRESH if has_rows else NO_LOGS)
-        later = [stage.need(day, force) if has_rows or ingest.due else ingest for stage in (counts, features)]
+        later = [
+            stage.need(day, force) if has_rows or ingest.due else ingest
+            for stage in (counts, features, stats)
+        ]
         if ingest.due:
             later = [need if need.due else Need("stale", "its events are about to change") for need in later]
         rows = events.day(day).rows if has_rows or day not in deliveries else None

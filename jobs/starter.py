@@ -1,6 +1,5 @@
 """`init`: profiles the logs and writes a first config."""
 
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import yaml
 from pydantic import ValidationError
 
 from clickcross.etl.discovery import SourceFile, SourcePath
@@ -23,6 +21,7 @@ from clickcross.features.source import Source
 from clickcross.features.stamping import Rejections, Stamper
 from clickcross.features.times import EPOCH_UNITS
 from clickcross.jobs.config import FORMAT, explain
+from clickcross.jobs.config_file import yaml_scalar
 
 SAMPLE_ROWS = 300_000
 SAMPLE_FILES = 20
@@ -158,32 +157,22 @@ def _render(source: Source, verdicts: dict[str, Verdict], rows: int) -> str:
     if source.time:
         stated["timezone"] = source.timezone
     entries = {
-        name: f"{_scalar(name)}: {{{', '.join(f'{key}: {_scalar(value)}' for key, value in feature.items())}}}"
+        name: f"{yaml_scalar(name)}: {{{', '.join(f'{key}: {yaml_scalar(value)}' for key, value in feature.items())}}}"
         for name, (feature, _) in verdicts.items()
         if feature
     }
     width = min(44, max(map(len, entries.values())))
     lines = [
-        f"  {entries[name]:{width}}  # {why}" if feature else f"  # {_scalar(name)} is left out: {why}"
+        f"  {entries[name]:{width}}  # {why}" if feature else f"  # {yaml_scalar(name)} is left out: {why}"
         for name, (feature, why) in verdicts.items()
     ]
     users = [name for name in entries if re.fullmatch(r"u(ser)?[_ ]?id|user", name, re.IGNORECASE)]
     return TEMPLATE.format(
         format=FORMAT,
-        source="\n".join(f"  {key}: {_scalar(value)}" for key, value in stated.items()),
+        source="\n".join(f"  {key}: {yaml_scalar(value)}" for key, value in stated.items()),
         rows=rows,
         features="\n".join(lines),
-        metrics="".join(f"\nmetrics:\n  user: {_scalar(name)}  # for GAUC\n" for name in users[:1]),
+        metrics="".join(f"\nmetrics:\n  user: {yaml_scalar(name)}  # for GAUC\n" for name in users[:1]),
         clock="\n  # hour_of_day: {type: time, part: hour}" if source.time else "",
-        example=f"my_cross: {{of: [{', '.join(map(_scalar, list(entries)[:2]))}], buckets: 100000}}",
+        example=f"my_cross: {{of: [{', '.join(map(yaml_scalar, list(entries)[:2]))}], buckets: 100000}}",
     )
-
-
-def _scalar(value: object) -> str:
-    """One line of YAML that reads back as this very value."""
-    if isinstance(value, str) and re.fullmatch(r"[\w/][\w./-]*", value) and not value[0].isdigit():
-        if yaml.safe_load(value) == value:
-            return value
-    elif isinstance(value, str):
-        return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=2**31).strip()
-    return json.dumps(value)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
+
+from rich.cells import cell_len, set_cell_size
 
 if TYPE_CHECKING:
     from clickcross.etl.need import Need
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from clickcross.jobs.installing import Installed
     from clickcross.jobs.overview import Plan, Status
     from clickcross.jobs.pipeline import IngestResult, RunResult
+    from clickcross.jobs.reporting import Reported
     from clickcross.jobs.scoring import Scored
     from clickcross.jobs.starter import Initialized
 
@@ -44,7 +48,7 @@ def ingested(result: IngestResult) -> str:
     read = f"{result.rows:,} rows from {_some(result.files, 'file')}, {result.rejected:,} rejected"
     read += f", {result.filtered:,} filtered out" * bool(result.filtered)
     read += f", {_some(result.duplicates, 'duplicate')}" * bool(result.duplicates)
-    done = f"{read}, {_days(result.days)} ({_took(result.seconds)})" if result.files else "up to date"
+    done = f"{read}, {days_of(result.days)} ({_took(result.seconds)})" if result.files else "up to date"
     return "\n".join(
         [f"ingest    {done}", *(f"waiting   {name}: {why}" for name, why in result.waiting.items())]
     )
@@ -52,7 +56,10 @@ def ingested(result: IngestResult) -> str:
 
 def checked(result: Checked) -> str:
     return "\n".join(
-        [f"window    {_some(len(result.window), 'day')}, {_days(result.window)}", *_left_out(result.left_out)]
+        [
+            f"window    {_some(len(result.window), 'day')}, {days_of(result.window)}",
+            *_left_out(result.left_out),
+        ]
     )
 
 
@@ -77,7 +84,8 @@ def ran(result: RunResult) -> str:
     lines.append(f"holdout   {_metrics(result.metrics)} on {result.rows['holdout']:,} {result.holdout} rows")
     for column, values in result.segments.items():
         lines += [
-            f"          {column}={value}: {_metrics(own)} on {own['rows']:,}" for value, own in values.items()
+            f"          {column}={printable(value)}: {_metrics(own)} on {own['rows']:,}"
+            for value, own in values.items()
         ]
     lines.append(f"gate      {'passed' if result.passed else 'refused'}: {result.gate}")
     lines.append(f"model     {result.model_id}, {'the champion' if result.promoted else 'not promoted'}")
@@ -94,9 +102,9 @@ def backfilled(result: Backfilled | Plan) -> str:
 
 
 def planned(plan: Plan) -> str:
-    rows = [["day", "rows", "check", "events", "counts", "features", "why"]]
+    rows = [["day", "rows", "check", "events", "counts", "features", "cross_stats", "why"]]
     for day in plan.days:
-        needs = (day.events, day.counts, day.features)
+        needs = (day.events, day.counts, day.features, day.cross_stats)
         why = [*day.findings, *[need.why for need in needs if need.why][:1]]
         rows.append(
             [
@@ -109,7 +117,7 @@ def planned(plan: Plan) -> str:
         )
     files = [f"file      {name} is {_need(need)}" for name, need in plan.files.items()]
     more = [f"          and {len(files) - 10:,} more files"] if len(files) > 10 else []
-    return "\n".join([*(_table(rows) if plan.days else ["There are no days yet."]), *files[:10], *more])
+    return "\n".join([*(table(rows) if plan.days else ["There are no days yet."]), *files[:10], *more])
 
 
 def status(result: Status) -> str:
@@ -118,7 +126,7 @@ def status(result: Status) -> str:
         [
             planned(result),
             "",
-            f"window    {_some(len(result.window), 'day')}, {_days(result.window)}",
+            f"window    {_some(len(result.window), 'day')}, {days_of(result.window)}",
             f"model     {_need(result.training)}",
             f"champion  {result.champion or 'none'}{hold}",
             *(f"problem   {problem}" for problem in result.problems),
@@ -138,7 +146,7 @@ def models(result: Models) -> str:
                 run["gate"],
             ]
         )
-    return "\n".join([*_table(rows), "", champion(result)]) if result.models else "There are no models yet."
+    return "\n".join([*table(rows), "", champion(result)]) if result.models else "There are no models yet."
 
 
 def champion(result: Champion) -> str:
@@ -203,9 +211,13 @@ def compared(result: Comparison) -> str:
             rows, ["gauc", *(_number(one.metrics["gauc"]) for one in result.entries)], strict=True
         ):
             row.insert(6, cell)
-    scored = f"rows of {_days(result.days)}" if result.days else "rows of the holdout"
+    scored = f"rows of {days_of(result.days)}" if result.days else "rows of the holdout"
     note = f"On {result.rows:,} {scored}, with 95% intervals. * No other has both a lower logloss and fewer FLOPs."
-    return "\n".join([*_table(rows), "", note])
+    return "\n".join([*table(rows), "", note])
+
+
+def reported(result: Reported) -> str:
+    return f"Wrote {result.out}."
 
 
 def demonstrated(result: DemoResult) -> str:
@@ -215,8 +227,10 @@ def demonstrated(result: DemoResult) -> str:
             "",
             *(f"  {name:20}{_metrics(metrics)}" for name, metrics in result.next_day.items()),
             "",
-            f"The champion is {result.champion}. Try it:",
+            f"The report is {result.report}, and the champion {result.champion}. Try:",
             f"  cd {shlex.quote(str(result.folder))} && clickcross score next_day.csv --out scored.csv",
+            "  clickcross crosses show age_x_category",
+            "  clickcross sql 'SELECT * FROM device_x_slot LIMIT 5'",
         ]
     )
 
@@ -229,7 +243,7 @@ def _some(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _days(days: Sequence[str]) -> str:
+def days_of(days: Sequence[str]) -> str:
     if not days or list(days) == ["1970-01-01"]:
         return "undated" if days else "no days"
     return days[0] if len(days) == 1 else f"{days[0]} to {days[-1]}"
@@ -257,12 +271,18 @@ def _left_out(days: Mapping[str, str]) -> list[str]:
 
 
 def _feature_work(result: FeaturesResult | Backfilled, seconds: Mapping[str, float]) -> str:
-    if not result.counted and not result.encoded:
+    if not (result.counted or result.encoded or result.crossed):
         return f"features  up to date, encoding {result.encoding}"
     work = f"counted {_some(len(result.counted), 'day')}, encoded {_some(len(result.encoded), 'day')}"
+    work += f", cross_stats of {_some(len(result.crossed), 'day')}" * bool(result.crossed)
     return f"features  {work}, encoding {result.encoding} ({_took(seconds)})"
 
 
-def _table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+def table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows]
+
+
+def printable(text: str) -> str:
+    """A logged value must not move the cursor or break a line."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

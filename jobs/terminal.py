@@ -18,9 +18,18 @@ Result = TypeVar("Result")
 
 
 def execute(work: Callable[[], Result], describe: Callable[[Result], str], as_json: bool) -> None:
+    with explained(as_json), _narrated():
+        result: Any = work()
+    print(json.dumps(asdict(result), default=str, indent=2) if as_json else describe(result))
+
+
+@contextmanager
+def explained(as_json: bool) -> Iterator[None]:
     try:
-        with _narrated():
-            result: Any = work()
+        yield
+    except BrokenPipeError:
+        # Typer ends quietly when the reader of a pipe, such as head, has had enough.
+        raise
     except (ClickcrossError, OSError) as error:
         # An OSError is the machine's state, such as a full disk: no fault of the code, so no traceback.
         code = error.exit_code if isinstance(error, ClickcrossError) else 1
@@ -28,7 +37,6 @@ def execute(work: Callable[[], Result], describe: Callable[[Result], str], as_js
         if as_json:
             print(json.dumps({"error": str(error), "exit_code": code}))
         raise SystemExit(code) from None
-    print(json.dumps(asdict(result), default=str, indent=2) if as_json else describe(result))
 
 
 class _Notes(logging.Handler):

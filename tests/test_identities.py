@@ -46,6 +46,7 @@ def test_ffm_sums_the_pairs_and_with_tied_vectors_is_fm():
     ffm, e = build("ffm", field_dim=DIM), embeddings(FIELDS * DIM).view(7, FIELDS, FIELDS, DIM)
     assert_close(ffm(e.flatten(2)), sum((e[:, i, j] * e[:, j, i]).sum(1) for i, j in PAIRS))
     assert_close(ffm(e[:, :, 0].repeat(1, 1, FIELDS)), build("fm")(e[:, :, 0]))
+    assert torch.autograd.gradcheck(ffm, e.flatten(2).requires_grad_(), fast_mode=True)
 
 
 def test_hofm_sums_the_subsets():

@@ -64,7 +64,7 @@ def test_the_row_update_follows_its_rule_and_touches_nothing_else(compiled, dim)
     optimizer.compiled = compiled
     for now in (0.1, 0.2, 0.7):
         rows, grads = torch.randint(20, (12,), dtype=torch.int32), torch.randn(12, dim)
-        optimizer.step(rows, grads, now)
+        optimizer.step(list(map(optimizer.summed_by_row, rows.split(7), grads.split(7))), now)
         for row in rows.unique().tolist():
             grad = grads[rows == row].sum(0).numpy()
             squares[row] += (grad**2).mean()

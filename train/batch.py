@@ -1,5 +1,6 @@
 """What the training loop eats."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,20 @@ class Batch(NamedTuple):
     # float32 [rows].
     labels: torch.Tensor
     weights: torch.Tensor | None = None
+
+    def split(self, most: int) -> Iterator["Batch"]:
+        if len(self.labels) <= most:
+            yield self
+            return
+        for start in range(0, len(self.labels), most):
+            rows, (ids, numbers, bags), items = slice(start, start + most), self.inputs, []
+            for bag in bags:
+                own = slice(
+                    *torch.searchsorted(bag.rows, bag.rows.new_tensor([rows.start, rows.stop])).tolist()
+                )
+                items.append(Items(bag.rows[own] - start, bag.ids[own], bag.weights[own]))
+            inputs = Inputs(ids[rows], None if numbers is None else numbers[rows], tuple(items))
+            yield Batch(inputs, self.labels[rows], None if self.weights is None else self.weights[rows])
 
     def to(self, device: torch.device) -> "Batch":
         return self if device.type == "cpu" else _moved(self, device)

@@ -12,11 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from clickcross.features.kinds.base import MISSING_NAME
 from clickcross.train.metrics import Metrics, metrics_of
 from clickcross.train.settings import MetricSettings
 
 MAX_SEGMENTS = 20
-OTHER, MISSING = "(other)", "(missing)"
+OTHER = "(other)"
 # Of a 95% interval.
 STANDARD_ERRORS = 1.96
 
@@ -38,11 +39,13 @@ class Scores(NamedTuple):
         return cls(torch.cat(logits), torch.cat(labels), torch.cat(weights), joined)
 
     def users(self, settings: MetricSettings) -> np.ndarray | None:
-        """A number for each user. A row without one is a user of its own."""
-        if settings.user is None:
-            return None
-        codes = self.columns[settings.user].dictionary_encode().indices.cast(pa.int64())
-        return np.asarray(pc.coalesce(codes, np.arange(len(codes)) + len(codes)))
+        return None if settings.user is None else user_numbers(self.columns[settings.user])
+
+
+def user_numbers(users: pa.Array) -> np.ndarray:
+    """A row without a user is a user of its own."""
+    codes = users.dictionary_encode().indices.cast(pa.int64())
+    return np.asarray(pc.coalesce(codes, np.arange(len(codes)) + len(codes)))
 
 
 def describe(scores: Scores, settings: MetricSettings) -> tuple[Metrics, Segments]:
@@ -55,7 +58,7 @@ def describe(scores: Scores, settings: MetricSettings) -> tuple[Metrics, Segment
 
     segments: Segments = {}
     for column in settings.by:
-        values = scores.columns[column].fill_null(MISSING)
+        values = scores.columns[column].fill_null(MISSING_NAME)
         counts = sorted(pc.value_counts(values).tolist(), key=lambda row: (-row["counts"], row["values"]))
         names = [row["values"] for row in counts[:MAX_SEGMENTS]]
         places = np.asarray(pc.index_in(values, pa.array(names)).fill_null(MAX_SEGMENTS))

@@ -29,6 +29,8 @@ class Crossing(nn.Module):
     linear_features: ClassVar[bool] = True
     # Whether the linear part also has a hashed weight for every pair of fields.
     linear_pairs: ClassVar[bool] = False
+    # On a CPU, a batch goes through in parts of this many rows, so that what lies between layers stays in the cache.
+    rows_at_once: ClassVar[int] = 4096
     pace: ClassVar[Pace] = Pace()
 
     @classmethod

@@ -111,6 +111,23 @@ class Trainer:
         self._dense.settle()
 
     def _step(self, batch: Batch, averaging: float) -> None:
+        by_row: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = {side: [] for side in self.rows}
+        dense: list[torch.Tensor] = []
+        for part in self._parts(batch):
+            rows, grads = self._gradients(part)
+            for side, own in zip(rows, grads, strict=False):
+                by_row[side].append(self.rows[side].summed_by_row(rows[side], own))
+            own_dense = [grad.contiguous() for grad in grads[len(rows) :]]
+            dense = list(torch._foreach_add(dense, own_dense)) if dense else own_dense
+        for side, sums in by_row.items():
+            self.rows[side].step(sums, self._clock.item())
+        self._dense.step(self._summed_over_ranks(dense), averaging)
+
+    def _parts(self, batch: Batch) -> Iterable[Batch]:
+        return batch.split(self.network.model.rows_at_once) if self.device.type == "cpu" else [batch]
+
+    def _gradients(self, batch: Batch) -> tuple[dict[str, torch.Tensor], tuple[torch.Tensor, ...]]:
+        """The rows used in each table; and the gradients of those, then of the dense weights."""
         inputs, tables = batch.inputs, self.network.tables
         rows = {side: table.rows_of(inputs) for side, table in tables.items()}
         looked_up = {
@@ -122,16 +139,13 @@ class Trainer:
         loss = binary_cross_entropy_with_logits(
             logits + self._offset, batch.labels, batch.weights, reduction="sum"
         )
-        grads = torch.autograd.grad(
+        return rows, torch.autograd.grad(
             loss, [*looked_up.values(), *self._dense.parameters], materialize_grads=True
         )
-        for side, own in zip(rows, grads, strict=False):
-            self.rows[side].step(rows[side], own, self._clock.item())
-        self._dense.step(self._summed_over_ranks(list(grads[len(rows) :])), averaging)
 
     def _summed_over_ranks(self, grads: list[torch.Tensor]) -> list[torch.Tensor]:
         if self.group.size == 1:
-            return [grad.contiguous() for grad in grads]
+            return grads
         flat = torch.cat([grad.reshape(-1) for grad in grads])
         self.group.sum_(flat)
         parts = flat.split([grad.numel() for grad in grads])
@@ -153,6 +167,6 @@ class Trainer:
         sums = MetricSums(self.device)
         self.network.eval()
         for batch in batches:
-            batch = batch.to(self.device)
-            sums.add(self.network(batch.inputs), batch.labels, batch.weights)
+            for part in self._parts(batch.to(self.device)):
+                sums.add(self.network(part.inputs), part.labels, part.weights)
         return sums

@@ -37,14 +37,16 @@ class RowAdagrad:
         self.compiled = weight.is_cpu and find_spec("numba") is not None
         self._slots = torch.full((len(weight) if self.compiled else 0,), -1, dtype=torch.int32)
 
-    def step(self, rows: torch.Tensor, grads: torch.Tensor, now: float) -> None:
-        """Takes rows, which may repeat, with their gradients, and the time in epochs."""
-        rows, grads = self._summed_by_row(rows, grads.contiguous())
+    def step(self, parts: Sequence[tuple[torch.Tensor, torch.Tensor]], now: float) -> None:
+        """Takes what `summed_by_row` made of each part of a batch, and the time in epochs."""
+        rows, grads = (
+            parts[0] if len(parts) == 1 else self.summed_by_row(*map(torch.cat, zip(*parts, strict=True)))
+        )
         if self.group.size > 1:
             # One exchange carries both: a gather only copies, so the gradients' bits travel as integers.
             packed = self.group.gather(torch.cat([rows[:, None], grads.view(torch.int32)], dim=1))
             rows, grads = packed[:, 0].contiguous(), packed[:, 1:].contiguous().view(torch.float32)
-            rows, grads = self._summed_by_row(rows, grads)
+            rows, grads = self.summed_by_row(rows, grads)
         if self.compiled:
             from clickcross.train.row_kernels import adagrad
 
@@ -58,14 +60,14 @@ class RowAdagrad:
         self.weight[rows] = (self.weight[rows] - step[:, None] * grads) / shrink[:, None]
         self.squares[rows], self.touched_at[rows] = squares, now
 
-    def _summed_by_row(self, rows: torch.Tensor, grads: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def summed_by_row(self, rows: torch.Tensor, grads: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Both ways add in a fixed order, without which ranks would drift apart."""
         if len(rows) == 0:
             return rows, grads
         if self.compiled:
             from clickcross.train.row_kernels import sum_by_row
 
-            distinct, sums = sum_by_row(rows.numpy(), grads.numpy(), self._slots.numpy())
+            distinct, sums = sum_by_row(rows.numpy(), grads.contiguous().numpy(), self._slots.numpy())
             return torch.from_numpy(distinct), torch.from_numpy(sums)
         ordered, order = rows.sort(stable=True)
         distinct, lengths = ordered.unique_consecutive(return_counts=True)

@@ -49,7 +49,10 @@ class Predictor:
             encoded = self.encoding.encode(own)
             if problems:
                 problems.add(encoded, own.rows)
-            edges = [*range(0, max(own.rows, 1), FORWARD_ROWS), own.rows]
+            edges = [
+                *range(0, max(own.rows, 1), min(FORWARD_ROWS, self.network.model.rows_at_once)),
+                own.rows,
+            ]
             yield from inputs_of([list(encoded.fields.values())], edges)
 
 

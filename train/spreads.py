@@ -5,11 +5,12 @@ on a sample, field by field, each give the spread under which that field's weigh
 """
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from math import sqrt
 
 import torch
 
-from clickcross.train.batch import Batch, Items
+from clickcross.train.batch import Batch, Inputs, Items
 from clickcross.train.embedding import Fields
 
 SWEEPS = 6
@@ -37,16 +38,37 @@ def estimate_spreads(fields: Fields, batches: Sequence[Batch]) -> dict[str, floa
     weights = torch.cat(
         [torch.ones_like(one.labels) if one.weights is None else one.weights for one in batches]
     )
-    logits = torch.full_like(labels, ((labels @ weights + 0.5) / (weights.sum() + 1)).logit().item())
-    columns = {name: _Column(items, len(labels)) for name, items in _items(fields, batches)}
-    for _ in range(SWEEPS):
-        for column in columns.values():
-            predicted = logits.sigmoid()
-            logits += column.refit(weights * (labels - predicted), weights * predicted * (1 - predicted))
-    return {name: round(columns[name].spread, 2) for name in fields.sizes}
+    fit, columns = LinearFit(labels, weights), dict(columns_of(fields, [batch.inputs for batch in batches]))
+    fit.columns += [Column(own, len(labels)) for own in columns.values()]
+    fit.sweep(SWEEPS)
+    return {name: round(column.spread, 2) for name, column in zip(columns, fit.columns, strict=True)}
 
 
-class _Column:
+class LinearFit:
+    """A row with a weight of 0 is predicted, but not learned."""
+
+    def __init__(self, labels: torch.Tensor, weights: torch.Tensor) -> None:
+        self._labels, self._weights, self.columns = labels, weights, list[Column]()
+        self.logits = torch.full_like(labels, ((labels @ weights + 0.5) / (weights.sum() + 1)).logit().item())
+
+    def slopes(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's residual and curvature."""
+        predicted = self.logits.sigmoid()
+        return self._weights * (self._labels - predicted), self._weights * predicted * (1 - predicted)
+
+    def sweep(self, times: int, columns: Sequence["Column"] = ()) -> None:
+        for column in [*(columns or self.columns)] * times:
+            self.logits = self.logits + column.refit(*self.slopes())
+
+    def with_columns(self, columns: Sequence["Column"]) -> "LinearFit":
+        """A copy in which these are fitted to what the others leave. The others stay as they are."""
+        larger = copy(self)
+        larger.columns = [*self.columns, *columns]
+        larger.sweep(3, columns)
+        return larger
+
+
+class Column:
     def __init__(self, items: Items | torch.Tensor, rows: int) -> None:
         self.items = items if isinstance(items, Items) else None
         ids = items.ids if isinstance(items, Items) else items
@@ -84,8 +106,7 @@ class _Column:
         )
 
 
-def _items(fields: Fields, batches: Sequence[Batch]) -> Iterator[tuple[str, Items | torch.Tensor]]:
-    inputs = [batch.inputs for batch in batches]
+def columns_of(fields: Fields, inputs: Sequence[Inputs]) -> Iterator[tuple[str, Items | torch.Tensor]]:
     yield from zip(fields.of_shape("id"), torch.cat([one.ids for one in inputs]).T.contiguous(), strict=True)
     for at, name in enumerate(fields.of_shape("number")):
         numbers = torch.cat([one.numbers[:, at] for one in inputs if one.numbers is not None])

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from clickcross.features.hashing import hash_text, hash_texts
 from clickcross.features.rows import Rows
 from clickcross.features.settings import Settings
-from clickcross.features.values import NO_TEXTS, Values
+from clickcross.features.values import NO_TEXTS, Values, bytes_of
 
 if TYPE_CHECKING:
     from clickcross.features.spec import Cross
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 # No UTF-8 text holds the byte 0xFF, so no value can share these tokens.
 TAIL = b"\xfftail"
 MISSING = b"\xffmissing"
+
+TAIL_NAME, MISSING_NAME = "(tail)", "(missing)"
+RESERVED = r"\\*\((?:tail|missing)\)"
 
 COARSE_BINS = 32
 
@@ -91,10 +95,38 @@ class Feature(Settings, ABC):
     @abstractmethod
     def encoder(self, vocabulary: pa.Array) -> Encoder: ...
 
+    def names(self, vocabulary: pa.Array, ids: pa.Array) -> pa.Array:
+        """What these ids stand for, in words. Past the vocabulary come hashed buckets, and then missing."""
+        last, kept = self.size(vocabulary) - 1, pc.less(ids, len(vocabulary))
+        bucket = pc.binary_join_element_wise(
+            "(tail ", pc.subtract(ids, len(vocabulary)).cast(pa.string()), ")", ""
+        )
+        rest = pc.if_else(
+            pc.equal(ids, last), MISSING_NAME, TAIL_NAME if last == len(vocabulary) + 1 else bucket
+        )
+        return pc.if_else(kept, _escaped(vocabulary.take(pc.if_else(kept, ids, None))), rest)
+
+    def readable(self, values: pa.Array, vocabulary: pa.Array, encoder: Encoder) -> pa.Array:
+        """Distinct values as `cross_stats` spells them: raw, whether the vocabulary keeps them or not."""
+        return _escaped(values).fill_null(MISSING_NAME)
+
+    def ids_of_readable(self, texts: pa.Array, vocabulary: pa.Array, encoder: Encoder) -> pa.Array:
+        """Null for a text that stands for no one id."""
+        values = pc.replace_substring_regex(texts, rf"^\\({RESERVED})$", r"\1")
+        ids = encoder.ids_of(pc.if_else(pc.equal(texts, MISSING_NAME), None, values))
+        return pc.if_else(pc.equal(texts, TAIL_NAME), None, ids)
+
     def _refuse_idle(self, options: Sequence[str], because: str) -> None:
         for option in options:
             if getattr(self, option) != type(self).model_fields[option].default:
                 raise ValueError(f"{option} has no effect {because}.")
+
+
+def _escaped(values: pa.Array) -> pa.Array:
+    """A value that reads like one of our own names gains a backslash."""
+    return (
+        pc.replace_substring_regex(values, f"^({RESERVED})$", r"\\\1") if b"(" in bytes_of(values) else values
+    )
 
 
 def hashed(values: pa.Array, buckets: int, missing: int) -> np.ndarray:

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
-from clickcross.features.hashing import hash_text, hash_texts
-from clickcross.features.kinds.base import COARSE_BINS, MISSING, Encoder, Feature
+from clickcross.features.kinds.base import COARSE_BINS, Encoder
+from clickcross.features.kinds.ranged import Ranged, bucket_ids, bucket_tokens
 from clickcross.features.lists import shared
 from clickcross.features.quantities import Mark, parse_numbers
 from clickcross.features.rows import Rows
@@ -19,7 +19,7 @@ from clickcross.features.values import Values, as_text
 SIGNIFICANT_DIGITS = 4
 
 
-class Bucket(Feature):
+class Bucket(Ranged):
     type: Literal["bucket"] = "bucket"
     # Where the number comes from, if not the column of the feature's name.
     column: str | None = None
@@ -90,24 +90,17 @@ class Bucket(Feature):
     def size(self, vocabulary: pa.Array) -> int:
         return len(vocabulary) + 2
 
+    def starts(self, vocabulary: pa.Array) -> pa.Array:
+        return vocabulary
+
     def encoder(self, vocabulary: pa.Array) -> Encoder:
-        boundaries, _ = parse_numbers(vocabulary)
+        boundaries, _ = parse_numbers(self.starts(vocabulary))
 
         def ids_of(values: pa.Array) -> np.ndarray:
             numbers = values.to_numpy()
             return bucket_ids(boundaries, numbers if self.boundaries else on_grid(numbers))
 
-        return Encoder(ids_of, bucket_tokens(vocabulary).take)
-
-
-def bucket_ids(boundaries: Sequence[float] | np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    ids = np.searchsorted(boundaries, numbers, side="right").astype(np.int32)
-    ids[np.isnan(numbers)] = len(boundaries) + 1
-    return ids
-
-
-def bucket_tokens(boundaries: pa.Array) -> np.ndarray:
-    return np.concatenate([[hash_text("-inf")], hash_texts(boundaries), [hash_text(MISSING)]])
+        return Encoder(ids_of, bucket_tokens(self.starts(vocabulary)).take)
 
 
 def finite_counts(counts: pa.Table) -> tuple[np.ndarray, np.ndarray]:

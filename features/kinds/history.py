@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from clickcross.features import ragged
 from clickcross.features.kinds.base import Encoder, Feature, Shape
-from clickcross.features.kinds.buckets import bucket_ids, bucket_tokens
+from clickcross.features.kinds.ranged import Ranged, bucket_ids, bucket_tokens
 from clickcross.features.rows import Rows
 from clickcross.features.values import Values, as_text
 
@@ -24,7 +24,7 @@ JOINER = "\x1f"
 BOUNDARIES = np.arange(-4, 9, 0.25)
 
 
-class History(Feature):
+class History(Ranged):
     type: Literal["history"] = "history"
     # A feature, a cross, or a list of features.
     of: str | list[str] = Field(min_length=1)
@@ -93,10 +93,13 @@ class History(Feature):
     def size(self, vocabulary: pa.Array) -> int:
         return 2
 
+    def starts(self, vocabulary: pa.Array) -> pa.Array:
+        return as_text(pa.array(BOUNDARIES))
+
     def encoder(self, vocabulary: pa.Array) -> Encoder:
         return Encoder(
             # Rounded, so that the last bit cannot decide the bucket of a value with no history.
             lambda values: bucket_ids(BOUNDARIES, values.field("scaled").to_numpy().round(9)),
-            bucket_tokens(as_text(pa.array(BOUNDARIES))).take,
+            bucket_tokens(self.starts(vocabulary)).take,
             lambda values: values.field("scaled" if self.standardize else "plain").to_numpy(),
         )

@@ -45,6 +45,9 @@ class Number(Bucket):
         """A row that the number multiplies, and a row for missing."""
         return 2
 
+    def starts(self, vocabulary: pa.Array) -> pa.Array:
+        return vocabulary[2:]
+
     def encoder(self, vocabulary: pa.Array) -> Encoder:
         mean, deviation = parse_numbers(vocabulary[:2])[0] if len(vocabulary) else (0, 1)
 
@@ -55,7 +58,7 @@ class Number(Bucket):
                 return (clipped - mean) / deviation + 0.0
             return np.where(np.isinf(values.to_numpy()), clipped, numbers) + 0.0
 
-        return super().encoder(vocabulary[2:])._replace(numbers_of=numbers_of)
+        return super().encoder(vocabulary)._replace(numbers_of=numbers_of)
 
     def _scaled(self, numbers: np.ndarray) -> np.ndarray:
         bounded = numbers.clip(-1e30, 1e30)

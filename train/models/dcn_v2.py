@@ -12,6 +12,7 @@ class Model(Crossing):
     Stacked, logit = MLP(x_L). Parallel, logit = x_L . v + MLP(x0).
     """
 
+    rows_at_once = 512
     linear_features = False
     pace = ALONE
 

@@ -12,7 +12,9 @@ class Model(Crossing):
     A value's embedding holds a vector of `field_dim` for each field j that it meets.
     """
 
+    rows_at_once = 256
     pace = PAIRWISE
+    others: torch.Tensor
 
     @classmethod
     def width(cls, fields: int, options: Mapping[str, Any]) -> int:
@@ -20,9 +22,13 @@ class Model(Crossing):
 
     def __init__(self, fields: int, field_dim: int) -> None:
         super().__init__()
-        self.shape = fields, field_dim
+        others = 1 - torch.eye(fields)
+        self.register_buffer("others", others[:, :, None].repeat(1, 1, field_dim), persistent=False)
 
     def forward(self, embedded: torch.Tensor) -> torch.Tensor:
-        vectors = embedded.unflatten(2, self.shape)
-        own = vectors.diagonal(dim1=1, dim2=2)
-        return ((vectors * vectors.transpose(1, 2)).sum((1, 2, 3)) - (own * own).sum((1, 2))) / 2
+        met = (
+            embedded.detach().unflatten(2, self.others.shape[1:]).transpose(1, 2).contiguous() * self.others
+        ).flatten(1)
+        # This counts each pair twice, and its gradient, with one side held fixed, counts it once.
+        twice = (embedded.flatten(1) * met).sum(1)
+        return twice - twice.detach() / 2

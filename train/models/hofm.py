@@ -12,6 +12,7 @@ class Model(Crossing):
     A_m, the ANOVA kernel, sums the element-wise product of every m fields. Each order has its own embeddings.
     """
 
+    rows_at_once = 512
     pace = PAIRWISE
 
     @classmethod

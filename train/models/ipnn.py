@@ -8,6 +8,7 @@ from clickcross.train.layers import ALONE, Crossing, Deep, pair_places
 class Model(Crossing):
     """Inner-product network (Qu et al. 2016): logit = MLP(x0, <e_i, e_j> for each pair of fields)."""
 
+    rows_at_once = 1024
     linear_features = False
     pace = ALONE
     places: torch.Tensor

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 from torch import nn
@@ -12,9 +13,9 @@ class Model(Crossing):
     With `outer: sum`, p = s s^T for s = sum e_i. With `outer: kernel`, p holds e_i^T W_ij e_j for each pair.
     """
 
+    rows_at_once = 512
     linear_features = False
     pace = ALONE
-    places: torch.Tensor
 
     def __init__(
         self,
@@ -25,8 +26,12 @@ class Model(Crossing):
         pairs: Sequence[Sequence[str]] | None,
     ) -> None:
         super().__init__()
-        self.register_buffer("places", pair_places(field_names, pairs), persistent=False)
-        kernels = torch.randn(self.places.shape[1], embedding_dim, embedding_dim) / embedding_dim**0.5
+        places = pair_places(field_names, pairs).T.tolist()
+        self.partners = [
+            (left, [right for _, right in own]) for left, own in groupby(places, lambda pair: pair[0])
+        ]
+        self.counts = [len(rights) for _, rights in self.partners]
+        kernels = torch.randn(len(places), embedding_dim, embedding_dim) / embedding_dim**0.5
         self.kernels = nn.Parameter(kernels) if outer == "kernel" else None
         products = len(kernels) if outer == "kernel" else embedding_dim**2
         self.deep = Deep(len(field_names) * embedding_dim + products, hidden)
@@ -38,6 +43,9 @@ class Model(Crossing):
         if self.kernels is None:
             pooled = embedded.sum(1)
             return (pooled[:, :, None] * pooled[:, None]).flatten(1)
-        by_field = embedded.transpose(0, 1).contiguous()
-        left, right = (by_field.index_select(0, own) for own in self.places)
-        return (left @ self.kernels * right).sum(2).T
+        # One field's pairs at a time stay in the cache; all of them at once would not.
+        fields, products = embedded.unbind(1), []
+        for (left, rights), kernels in zip(self.partners, self.kernels.split(self.counts), strict=True):
+            mixed = fields[left] @ kernels
+            products.append((mixed * torch.stack([fields[right] for right in rights])).sum(2))
+        return torch.cat(products).T

@@ -1,0 +1,198 @@
+"""The `cross_stats` table: each day's cells of each cross, in readable values."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import Field
+
+from clickcross.etl import spark
+from clickcross.etl.events import Events, read_raw
+from clickcross.etl.history import Histories
+from clickcross.etl.need import EVENTS_CHANGED, FORCED, FRESH, NOT_BUILT, Need
+from clickcross.etl.table import DataFile, Table
+from clickcross.etl.verdicts import Verdicts
+from clickcross.etl.warehouse import Warehouse
+from clickcross.features.columns import DAY
+from clickcross.features.crossing.cells import COUNTS, capped, cells_of, merge_cells, value_columns
+from clickcross.features.encoding import Encoding
+from clickcross.features.fingerprint import fingerprint
+from clickcross.features.kinds import Bucket
+from clickcross.features.rowgroups import RowGroup
+from clickcross.features.settings import Settings
+from clickcross.features.spec import Spec
+from clickcross.features.track_record import load_records
+
+NAME, MEMBERS = "cross_name", "members"
+
+
+class CrossStatsSettings(Settings):
+    # For each cross and day.
+    max_cells: int = Field(100_000, ge=2, le=50_000_000)
+
+
+class CellTask(NamedTuple):
+    day: str
+    name: str
+    groups: list[RowGroup]
+    history: dict[str, Path]
+
+
+class CrossStats:
+    """A day's ranges are those of the boundaries when it was built. Only a backfill brings them up to date."""
+
+    def __init__(self, warehouse: Warehouse, events: Events, spec: Spec, most_cells: int) -> None:
+        self._warehouse, self._events, self._spec, self._most = warehouse, events, spec, most_cells
+        self._snapshot = warehouse.cross_stats.snapshot()
+        self._histories = Histories(warehouse, events, Verdicts(warehouse, events), spec)
+        self._definitions = {
+            name: fingerprint(most_cells, [(member, spec.definition_of(member)) for member in cross.of])
+            for name, cross in spec.crosses.items()
+        }
+
+    def need(self, day: str, force: bool = False) -> Need:
+        if day not in self._built:
+            return NOT_BUILT if self._spec.crosses else FRESH
+        if self._outdated(day):
+            return EVENTS_CHANGED
+        if self._lacking(day) or self._built[day]["crosses"].keys() - self._spec.crosses.keys():
+            return Need("stale", "its crosses changed")
+        return FORCED if force else FRESH
+
+    def update(
+        self, encoding_id: str, days: Iterable[str], exactly: bool = False, force: bool = False
+    ) -> list[str]:
+        """With `exactly`, also redoes the crosses whose ranges are not this encoding's."""
+        folder, asked = self._warehouse.encoding_folder(encoding_id), set(days) & self._events.days.keys()
+        due = {day for day in asked if self.need(day, force).due}
+        due |= {day for day in self._built if day in self._events.days and self._outdated(day)}
+        gone = [day for day in self._built if day not in self._events.days]
+        if not (due or gone or (exactly and self._spec.crosses)):
+            return []
+        ranges = self._ranges(Encoding.load(folder))
+        due |= {day for day in asked if exactly and self._lacking(day, ranges)}
+        for batch in self._events.in_commits(sorted(due)) if due or gone else ():
+            wanted = {
+                day: list(ranges) if force else self._lacking(day, ranges if exactly else None)
+                for day in batch
+            }
+            self._commit(folder, wanted, ranges, gone)
+            gone = []
+        return sorted(due)
+
+    def stored(self, name: str, day: str, encoding: Encoding, whole: bool) -> pl.DataFrame | None:
+        """The day's cells, if they are as this encoding would make them; with `whole`, also only if none was capped."""
+        if name in self._lacking(day, self._ranges(encoding, [name])):
+            return None
+        entry = self._built[day]["crosses"][name]
+        if whole and entry["capped"]:
+            return None
+        columns = [*value_columns(len(self._spec.crosses[name].of)), *COUNTS]
+        return pl.DataFrame(pq.ParquetFile(self._warehouse.cross_stats.path / entry["file"]).read(columns))
+
+    @property
+    def _built(self) -> dict[str, dict[str, Any]]:
+        return self._snapshot.record.get("days", {})
+
+    def _outdated(self, day: str) -> bool:
+        return bool(self._built[day]["events"] != self._events.day(day).fingerprint)
+
+    def _ranges(self, encoding: Encoding, names: Sequence[str] = ()) -> dict[str, str]:
+        def boundaries(member: str) -> list[str] | None:
+            return (
+                encoding.vocabularies[member].tolist()
+                if isinstance(self._spec.features[member], Bucket)
+                else None
+            )
+
+        return {
+            name: fingerprint(list(map(boundaries, self._spec.crosses[name].of)))
+            for name in names or self._spec.crosses
+        }
+
+    def _inputs(self, day: str, name: str) -> str:
+        with_history = self._spec.histories.keys() & self._spec.crosses[name].of
+        return fingerprint(self._definitions[name], self._histories.basis(day) if with_history else None)
+
+    def _lacking(self, day: str, ranges: dict[str, str] | None = None) -> list[str]:
+        built = self._built[day]["crosses"] if day in self._built and not self._outdated(day) else {}
+        return [
+            name
+            for name in ranges or self._spec.crosses
+            if name not in built
+            or built[name]["inputs"] != self._inputs(day, name)
+            or (ranges and built[name]["ranges"] != ranges[name])
+        ]
+
+    def _commit(
+        self, folder: Path, wanted: dict[str, list[str]], ranges: dict[str, str], gone: list[str]
+    ) -> None:
+        table, events, spec = self._warehouse.cross_stats, self._events, self._spec
+        history = self._histories.files(folder, wanted)
+        tasks = [
+            CellTask(day, name, groups, history[day])
+            for day, groups in events.row_groups(wanted).items()
+            for name in wanted[day]
+        ]
+        work = partial(_cell_task, table, folder, events.stored_columns(spec.columns), self._most)
+        results = spark.run_tasks("Counting crosses", work, tasks)
+        built = {day: was for day, was in self._built.items() if day not in gone}
+        for day in wanted:
+            kept = {
+                name: one
+                for name, one in built.get(day, {}).get("crosses", {}).items()
+                if name in spec.crosses
+            }
+            built[day] = {"events": events.days[day].fingerprint, "crosses": kept}
+        for task, (file, was_capped) in zip(tasks, results, strict=True):
+            entry = {"inputs": self._inputs(task.day, task.name), "ranges": ranges[task.name]}
+            built[task.day]["crosses"][task.name] = entry | {"file": file.path, "capped": was_capped}
+        listed = {entry["file"] for day in built.values() for entry in day["crosses"].values()}
+        replaced = [path for paths in self._snapshot.files().values() for path in paths if path not in listed]
+        # For readers that have no config.
+        members = {name: cross.of for name, cross in spec.crosses.items()}
+        schema = _schema(max(map(len, members.values()), default=2)).append(pa.field(DAY, pa.date32()))
+        table.commit(schema, [file for file, _ in results], replaced, {"days": built, "crosses": members})
+        self._snapshot = table.snapshot()
+
+
+def event_cells(
+    encoding: Encoding,
+    members: Sequence[str],
+    groups: Iterable[RowGroup],
+    stored: dict[str, str],
+    history: dict[str, Path],
+    keep: Callable[[RowGroup], np.ndarray] | None = None,
+) -> Iterator[pl.DataFrame]:
+    """`stored` has each source column's name in `events`, and `keep` says which of a group's rows count."""
+    columns = {column: stored[column] for member in members for column in encoding.spec.columns_of(member)}
+    records = load_records(encoding, {name: path for name, path in history.items() if name in members})
+    for group in groups:
+        raw, labels = read_raw(group, columns, encoding.spec.needs_time)
+        if keep:
+            raw, labels = raw.sliced(rows := np.flatnonzero(keep(group))), labels[rows]
+        yield from cells_of(encoding, members, raw._replace(history=records), labels)
+
+
+def _schema(members: int) -> pa.Schema:
+    values = ((name, pa.string()) for name in value_columns(members))
+    return pa.schema(
+        [(NAME, pa.string()), (MEMBERS, pa.string()), *((name, pa.int64()) for name in COUNTS), *values]
+    )
+
+
+def _cell_task(
+    table: Table, folder: Path, stored: dict[str, str], most: int, task: CellTask
+) -> tuple[DataFile, bool]:
+    encoding, path = Encoding.load_cached(folder), table.new_path(task.day)
+    members = encoding.spec.crosses[task.name].of
+    cells = merge_cells(event_cells(encoding, members, task.groups, stored, task.history), len(members))
+    named = capped(cells, most).with_columns(**{NAME: pl.lit(task.name), MEMBERS: pl.lit(", ".join(members))})
+    schema = _schema(len(members))
+    pq.write_table(named.select(schema.names).to_arrow().cast(schema), table.path / path)
+    return DataFile(path, len(named)), len(cells) > most

@@ -1,0 +1,37 @@
+"""How many rows share a hash bucket with another cell's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+TARGET_SHARE = 0.01
+LARGEST_TABLE = 1 << 30
+
+
+@dataclass(frozen=True)
+class Collisions:
+    buckets: int
+    # Cells that differ once the encoding has grouped their values.
+    cells: int
+    # The share of the rows that are in a bucket with more than one of those.
+    share: float
+    # The least power of two that keeps that share under 1%.
+    buckets_needed: int
+
+
+def collisions(hashes: np.ndarray, impressions: np.ndarray, buckets: int) -> Collisions:
+    """From each cell's 64-bit hash. Cells with the same hash are one."""
+    distinct, which = np.unique(hashes, return_inverse=True)
+    rows = np.bincount(which, impressions, len(distinct))
+
+    def share(size: int) -> float:
+        _, bucket, cells = np.unique(distinct % np.uint64(size), return_inverse=True, return_counts=True)
+        return float(rows[cells[bucket] > 1].sum() / max(rows.sum(), 1))
+
+    # Under a power of two, cells that are apart stay apart in every larger one.
+    needed = 2 << max(len(distinct) - 1, 0).bit_length()
+    while needed < LARGEST_TABLE and share(needed) >= TARGET_SHARE:
+        needed *= 2
+    while needed > 2 and share(needed // 2) < TARGET_SHARE:
+        needed //= 2
+    return Collisions(buckets, len(distinct), share(buckets), needed)
