@@ -1,7 +1,9 @@
 """Generated logs shaped like Criteo's: 13 counts, 26 long-tailed ids, and six pairs that interact."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from functools import reduce
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +24,10 @@ CHUNK_ROWS = 250_000
 FIRST_DAY = datetime(2026, 1, 5, tzinfo=UTC)
 
 
-def write_logs(path: Path, rows: int, days: int = 4, seed: int = 0) -> None:
-    chunks = _chunks(rows, days, seed)
+def write_logs(
+    path: Path, rows: int, days: int = 4, seed: int = 0, crosses: Sequence[tuple[str, ...]] = CROSSES
+) -> None:
+    chunks = _chunks(rows, days, seed, crosses)
     first = next(chunks)
     with pq.ParquetWriter(path, first.schema) as writer:
         writer.write_table(first)
@@ -31,7 +35,7 @@ def write_logs(path: Path, rows: int, days: int = 4, seed: int = 0) -> None:
             writer.write_table(chunk)
 
 
-def _chunks(rows: int, days: int, seed: int) -> Iterator[pa.Table]:
+def _chunks(rows: int, days: int, seed: int, crosses: Sequence[tuple[str, ...]]) -> Iterator[pa.Table]:
     rng = np.random.default_rng(seed)
     for start in range(0, rows, CHUNK_ROWS):
         size = min(CHUNK_ROWS, rows - start)
@@ -49,8 +53,14 @@ def _chunks(rows: int, days: int, seed: int) -> Iterator[pa.Table]:
             keys[name] = np.where(missing, 0, ranks.astype(np.int64))
             columns[name] = _hex(_scramble(keys[name], salt), missing)
             logit += 0.14 * _effect(keys[name], salt)
-        for salt, (left, right) in enumerate(CROSSES, 200):
-            logit += 0.25 * _effect(keys[left] * 1_000_003 + keys[right], salt)
+        for salt, cross in enumerate(crosses, 200):
+            # A triple has some signal in its pairs too.
+            for members, size_of_effect in (
+                dict.fromkeys(combinations(cross, 2), 0.06) | {cross: 0.25}
+            ).items():
+                logit += size_of_effect * _effect(
+                    reduce(lambda a, b: a * 1_000_003 + b, map(keys.get, members)), salt
+                )
         millis = int(FIRST_DAY.timestamp() * 1000) + (start + np.arange(size)) * (days * 86_400_000) // rows
         labels = (rng.random(size) < 1 / (1 + np.exp(-logit))).astype(np.int32)
         yield pa.table({"label": labels, "time_ms": millis, **columns})

@@ -21,8 +21,8 @@ PLANTED = {
 
 
 class AdNetwork:
-    def __init__(self, seed: int = 0) -> None:
-        self._seed = seed
+    def __init__(self, seed: int = 0, base_logit: float = -2.0) -> None:
+        self._seed, self._base_logit = seed, base_logit
         rng = np.random.default_rng(seed)
         self._age, self._country = rng.integers(len(AGES), size=USERS), _long_tail(rng, len(COUNTRIES), USERS)
         self._category, self._price = (
@@ -55,7 +55,7 @@ class AdNetwork:
             self._category[ad],
             self._price[ad],
         )
-        logit = -2.0 + self._user_effect[user] + self._ad_effect[ad] + self._slot_effect[slot]
+        logit = self._base_logit + self._user_effect[user] + self._ad_effect[ad] + self._slot_effect[slot]
         logit += self._age_category[age, category] + self._device_slot[device, slot]
         logit += self._country_dear[country, (price > np.median(self._price)).astype(int)]
         probability = 1 / (1 + np.exp(-logit))

@@ -1,4 +1,4 @@
-"""Down-sampling and row weights must leave predictions calibrated."""
+"""Down-sampling, row weights and rare clicks must leave predictions calibrated."""
 
 from datetime import timedelta
 
@@ -10,6 +10,7 @@ from support import CONFIG, FIRST_DAY, NETWORK, Project, logs_of
 
 from clickcross import jobs
 from clickcross.jobs import Scorer
+from clickcross.jobs.demo_logs import AdNetwork
 from clickcross.train import recipe
 from clickcross.train.loop import Trainer
 
@@ -46,3 +47,18 @@ def test_weights_undo_a_log_that_was_sampled_and_the_metrics_use_them(tmp_path, 
     for name, oracle in (("auc", roc_auc_score), ("logloss", log_loss)):
         expected = oracle(holdout["clicked"], scorer.predict(holdout), sample_weight=holdout["w"])
         assert result.metrics[name] == pytest.approx(expected, abs=1e-4)
+
+
+def test_rare_clicks_give_the_true_mean(project):
+    network, features = AdNetwork(base_logit=-7.0), ["ad_id", "age", "category", "slot"]
+    logs, truth = network.day(FIRST_DAY, 2_000_000)
+    project.configure(
+        source={"path": "logs", "label": "clicked"},
+        features={name: {"type": "id"} for name in features},
+        crosses={},
+        train={"epochs": 1},
+    )
+    project.deliver("a.parquet", logs.select("clicked", *features))
+    assert truth.mean() == pytest.approx(0.002, rel=0.05)
+    scorer = Scorer(jobs.run(project.config, model="wide_deep").path)
+    assert scorer.predict(TOMORROW).mean() == pytest.approx(truth.mean(), rel=0.03)

@@ -48,11 +48,7 @@ def environment(repository, tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_demo_runs_beside_a_users_own_modules(environment, repository, tmp_path, origin):
-    if origin == "git":
-        call(environment / "pip", "uninstall", "--yes", "clickcross")
-        call(environment / "pip", "install", f"git+{repository.as_uri()}")
+def test_the_demo_runs_beside_a_users_own_modules(environment, tmp_path):
     for name in ("train.py", "features.py", "etl.py", "jobs.py"):
         (tmp_path / name).write_text("raise SystemExit('the user\\'s module was imported')")
     done = clickcross("demo", "--json", cwd=tmp_path, program=environment / "clickcross")
@@ -60,3 +56,26 @@ def test_the_demo_runs_beside_a_users_own_modules(environment, repository, tmp_p
     auc = {name: metrics["auc"] for name, metrics in json.loads(done.stdout)["next_day"].items()}
     assert auc["lr with crosses"] > auc["lr without crosses"] + 0.1
     assert auc["best possible"] - 0.02 < min(auc["wide_deep"], auc["lr with crosses"]) < auc["best possible"]
+    assert "age_x_category" in (tmp_path / "clickcross-demo/report.html").read_text()
+
+
+def test_an_install_from_git_has_the_wheels_files(environment, repository, tmp_path):
+    call(
+        environment / "pip",
+        "install",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        tmp_path,
+        f"git+{repository.as_uri()}",
+    )
+    (installed,) = environment.parent.glob("lib/*/site-packages/clickcross")
+
+    def files(folder):
+        return {
+            path.relative_to(folder): path.read_bytes()
+            for path in folder.rglob("*.*")
+            if path.suffix != ".pyc"
+        }
+
+    assert files(tmp_path / "clickcross") == files(installed) != {}

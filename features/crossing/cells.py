@@ -75,7 +75,7 @@ def capped(cells: pl.DataFrame, most: int) -> pl.DataFrame:
     if len(cells) <= most:
         return ranked(cells)
     cells = ranked(cells)
-    whole, rest = cells.head(most // 2), cells.slice(most // 2)
+    whole, rest = cells.head(most * 4 // 5), cells.slice(most * 4 // 5)
     for column in sorted(values_in(cells), key=lambda column: -cells[column].n_unique()):
         if len(whole) + len(rest) > most:
             rest = summed(rest.with_columns(pl.lit(TAIL_NAME).alias(column)))

@@ -59,7 +59,7 @@ def _additive_rates(cells: pl.DataFrame, impressions: np.ndarray, clicks: np.nda
 
 def heat_map(cells: pl.DataFrame, min_support: int) -> HeatMap:
     first, second = values_in(cells)[:2]
-    pairs = summed(cells.select(first, second, "impressions", "clicks"))
+    pairs = ranked(summed(cells.select(first, second, "impressions", "clicks")))
     rows, columns = (
         sorted(most_shown(pairs, column, HEAT_MAP_SIDE), key=_natural) for column in (first, second)
     )
