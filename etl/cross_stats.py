@@ -141,7 +141,14 @@ class CrossStats:
         ]
         work = partial(_cell_task, table, folder, events.stored_columns(spec.columns), self._most)
         results = spark.run_tasks("Counting crosses", work, tasks)
-        built = {day: was for day, was in self._built.items() if day not in gone}
+        # A name must not stand for two crosses, whichever days are being built.
+        before = self._snapshot.record.get("crosses", {})
+        renamed = {name for name, cross in spec.crosses.items() if before.get(name, cross.of) != cross.of}
+        built = {
+            day: was | {"crosses": {name: one for name, one in was["crosses"].items() if name not in renamed}}
+            for day, was in self._built.items()
+            if day not in gone
+        }
         for day in wanted:
             kept = {
                 name: one
@@ -155,7 +162,9 @@ class CrossStats:
         listed = {entry["file"] for day in built.values() for entry in day["crosses"].values()}
         replaced = [path for paths in self._snapshot.files().values() for path in paths if path not in listed]
         # For readers that have no config.
-        members = {name: cross.of for name, cross in spec.crosses.items()}
+        held = {name for day in built.values() for name in day["crosses"]}
+        members = {name: of for name, of in before.items() if name in held}
+        members |= {name: cross.of for name, cross in spec.crosses.items()}
         schema = _schema(max(map(len, members.values()), default=2)).append(pa.field(DAY, pa.date32()))
         table.commit(schema, [file for file, _ in results], replaced, {"days": built, "crosses": members})
         self._snapshot = table.snapshot()

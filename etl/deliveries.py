@@ -52,11 +52,14 @@ class Receipt(BaseModel):
     # Rows that the SQL step left out, and for each day those whose id it had already.
     filtered: int = 0
     duplicates: Counter[str] = Counter()
+    # The sum of the digests of its rows as they were read, before either of those; 0 if it has none.
+    content: int = 0
 
     def add(self, other: "Receipt") -> None:
         for day, tally in other.days.items():
             self.days.setdefault(day, Tally()).add(tally)
         self.rejects += other.rejects
+        self.content = _summed_digests([self.content, other.content])
         self.filtered += other.filtered
         self.duplicates += other.duplicates
 
@@ -67,10 +70,6 @@ class Receipt(BaseModel):
     @property
     def newest_order(self) -> int:
         return max((tally.newest_order for tally in self.days.values()), default=0)
-
-    @property
-    def content(self) -> str:
-        return fingerprint(sorted((day, tally.digest) for day, tally in self.days.items()))
 
     @property
     def rejected(self) -> int:
@@ -157,13 +156,19 @@ class Deliveries(BaseModel):
         return deliveries
 
     def as_record(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        """The days' fingerprints are there for `sql`, which has no time to work them out."""
+        days = (
+            {}
+            if self.receipts_due
+            else {"days": {name: day.fingerprint for name, day in self.days().items()}}
+        )
+        return self.model_dump(mode="json") | days
 
     def twins(self) -> list[list[str]]:
         """Each set of files that gave exactly the same rows."""
         by_content = defaultdict(list)
         for name, delivery in self.files.items():
-            if delivery.rows:
+            if delivery.content:
                 by_content[delivery.content].append(name)
         return [names for names in by_content.values() if len(names) > 1]
 

@@ -41,9 +41,10 @@ def write_events(
     after.retracted |= {delivery.name: delivery for delivery in retract}
     # Rows that were skipped as duplicates of these files' rows may be the only copies now.
     changed = [
-        one.file.name
-        for one in due
-        if held.files.get(one.file.name, one.delivery).version != one.delivery.version
+        now.name
+        for now in (one.delivery for one in due)
+        if (was := held.files.get(now.name))
+        and (was.version, was.tables, was.reading) != (now.version, now.tables, now.reading)
     ]
     emptied = {day for name in [*drop, *changed] if name in held.files for day in held.files[name].days}
     for delivery in after.files.values():

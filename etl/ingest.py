@@ -57,7 +57,7 @@ def ingest(warehouse: Warehouse, logs: Logs, span: Span, force: bool = False) ->
     if renamed := _renamed(held, {file.name for file, _ in planned}):
         held = write_events(warehouse, source, held, drop=renamed)
     # Log rotation must not bring back the rows of a retracted file.
-    unwanted = {delivery.content for delivery in held.retracted.values() if delivery.rows}
+    unwanted = {delivery.content for delivery in held.retracted.values() if delivery.content}
     if returned := [delivery for delivery in held.files.values() if delivery.content in unwanted]:
         held = write_events(warehouse, source, held, retract=returned)
     if orphans := {name for name, delivery in held.files.items() if delivery.orphaned}:
@@ -133,7 +133,7 @@ def retract(warehouse: Warehouse, logs: Logs, patterns: Sequence[str]) -> list[s
     for name, file in found.items():
         # The file as it is now is what stays out, and so do the rows that it gave.
         known[name] = delivery_of(file, logs.source)
-        known[name].days = held.files[name].days if name in held.files else {}
+        known[name].content = held.files[name].content if name in held.files else 0
     names = set()
     for pattern in patterns:
         matches = {name for name in known if name == pattern or fnmatchcase(name, pattern)}

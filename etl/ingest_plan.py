@@ -193,7 +193,7 @@ def require_columns(held: Deliveries, due: Sequence[DueFile], logs: Logs) -> Non
     opened = logs_of(due)
     for log in opened:
         for column in logs.source.roles:
-            log.require(column)
+            log.require_plain(column)
     columns = list(merged_columns(held.columns, opened))
     where = (
         "the result of source.sql" if logs.source.sql else opened[0].where if len(opened) == 1 else "the logs"

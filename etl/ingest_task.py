@@ -99,11 +99,19 @@ class IngestJob:
         for batch, stamps in Stamper(piece.log, self.source, piece.name, piece.day).events(
             reject, piece.part
         ):
-            rows = stamps[ROW].to_numpy()
+            rows, millis = stamps[ROW].to_numpy(), stamps[ORDER].to_numpy() >> DRAW_BITS
+            digests = row_digests(
+                batch, [stamps[LABEL].to_numpy(), stamps[WEIGHT].to_numpy().view(np.uint32), millis]
+            )
+            content = 0 if self.source.sql else content_of(digests, rows)
             if (repeats := skipped[np.searchsorted(skipped, rows)] == rows).any():
                 receipt.duplicates.update(stamps[DAY].filter(repeats).cast(pa.string()).tolist())
-                batch, stamps = batch.filter(~repeats), stamps.filter(~repeats)
-            receipt.add(Receipt(name=piece.name, days=_tallies(batch, stamps, self.source.timezone)))
+                batch, stamps, digests = batch.filter(~repeats), stamps.filter(~repeats), digests[~repeats]
+            receipt.add(
+                Receipt(
+                    name=piece.name, days=_tallies(digests, stamps, self.source.timezone), content=content
+                )
+            )
             yield pa.record_batch([*aligned(batch, self.columns), *stamps.columns], schema=schema)
         reject.require_few()
         writer.flush()
@@ -120,11 +128,15 @@ def aligned(batch: pa.RecordBatch, schema: pa.Schema) -> Iterator[pa.Array]:
         )
 
 
-def _tallies(batch: pa.RecordBatch, stamps: pa.RecordBatch, timezone: str) -> dict[str, Tally]:
+def content_of(digests: np.ndarray, rows: np.ndarray) -> int:
+    absorb(placed := digests.copy(), rows.astype(np.uint64))
+    return int(placed.sum())
+
+
+def _tallies(digests: np.ndarray, stamps: pa.RecordBatch, timezone: str) -> dict[str, Tally]:
     labels, weights, orders = (stamps[name].to_numpy() for name in (LABEL, WEIGHT, ORDER))
     days, which = np.unique(stamps[DAY].cast(pa.int32()).to_numpy(), return_inverse=True)
     hours = pl.Series(stamps[TIME]).dt.convert_time_zone(timezone).dt.hour().fill_null(0).to_numpy()
-    digests = row_digests(batch, [labels, weights.view(np.uint32), orders >> DRAW_BITS])
 
     def by_day(values: np.ndarray, combine: np.ufunc = np.add, hourly: bool = False) -> list[Any]:
         combined = np.zeros((len(days), 24) if hourly else len(days), values.dtype)

@@ -21,12 +21,14 @@ from clickcross.etl import spark
 from clickcross.etl.deliveries import Receipt
 from clickcross.etl.discovery import SourceFile
 from clickcross.etl.ingest_plan import DueFile, Logs, merged_columns, pieces_of
-from clickcross.etl.ingest_task import Piece, RejectWriter, aligned
+from clickcross.etl.ingest_task import Piece, RejectWriter, aligned, content_of
 from clickcross.etl.table import Table
-from clickcross.features.columns import find_column, first_repeat
+from clickcross.features.columns import find_column, first_repeat, name_key
 from clickcross.features.errors import ClickcrossError, InputError
+from clickcross.features.fingerprint import row_digests
 from clickcross.features.formats.base import LogFile, Numbered, OnMalformed, Part
 from clickcross.features.formats.columnar import Parquet
+from clickcross.features.order import UNDATED
 from clickcross.features.source import LOGS_VIEW, Source
 from clickcross.features.stamping import Rejections
 from clickcross.features.values import as_text, text_type
@@ -51,11 +53,14 @@ def queried(due: Sequence[DueFile], logs: Logs, rejects: Table, scratch: Path) -
     """The due files, each reading what the query made of its rows."""
     pieces = [(one, piece) for one in due for piece in one.pieces]
     schema = _common_schema([piece.log for _, piece in pieces])
-    copies = [Copy(piece, schema, scratch / f"{at}.parquet", at) for at, (_, piece) in enumerate(pieces)]
-    # Files that meet the same side tables share a query.
+    copies = [
+        Copy(piece, _as_alone(schema, piece.log), scratch / f"{at}.parquet", at)
+        for at, (_, piece) in enumerate(pieces)
+    ]
+    # Files of the same types that meet the same side tables share a query.
     runs, sides = defaultdict(list), dict[tuple[str, str], list[Copy]]()
     for (one, _), copy in zip(pieces, copies, strict=True):
-        runs[tuple(one.delivery.tables.items())].append(copy)
+        runs[tuple(one.delivery.tables.items()), str(copy.schema.types)].append(copy)
         for name, side in logs.tables.on(one.file.day).items():
             if (name, side.version) not in sides:
                 sides[name, side.version] = _side_copies(name, side.files, logs, scratch)
@@ -65,7 +70,7 @@ def queried(due: Sequence[DueFile], logs: Logs, rejects: Table, scratch: Path) -
     session = spark.session().newSession()
     session.conf.set("spark.sql.session.timeZone", logs.source.timezone)
     results: dict[int, Path] = {}
-    for number, (tables, own) in enumerate(runs.items()):
+    for number, ((tables, _), own) in enumerate(runs.items()):
         views = {LOGS_VIEW: own} | {name: sides[name, version] for name, version in tables}
         results |= _run(session, str(logs.source.sql), views, scratch / f"result-{number}")
 
@@ -121,9 +126,21 @@ def _common_schema(logs: Sequence[LogFile]) -> pa.Schema:
         raise InputError(f"With source.sql, no column may be named {PLACE} or {PIECE}.")
     for field in (field for log in logs for field in log.schema):
         name = find_column(field.name, names) or field.name
-        if str(text_type(field.type)) == names[name]:
+        if not pa.types.is_null(field.type):
             types[name].add(_spark_type(field.type))
+    # pandas writes a column of integers as floats wherever it has a null.
+    types |= {name: {pa.float64()} for name, own in types.items() if own == {pa.int64(), pa.float64()}}
     return pa.schema({name: types[name].pop() if len(types[name]) == 1 else pa.string() for name in names})
+
+
+def _as_alone(common: pa.Schema, log: LogFile) -> pa.Schema:
+    """With the file's own types, so that what is read beside it cannot change what a comparison means."""
+    own = {
+        name_key(field.name): _spark_type(field.type)
+        for field in log.schema
+        if not pa.types.is_null(field.type)
+    }
+    return pa.schema([(field.name, own.get(name_key(field.name), field.type)) for field in common])
 
 
 def _spark_type(kind: pa.DataType) -> pa.DataType:
@@ -149,6 +166,11 @@ def _copy(source: Source, rejects: Table, copy: Copy) -> tuple[Receipt, int]:
             places = [] if copy.number is None else [rows + (copy.number << ROW_BITS)]
             out.write_batch(pa.record_batch([*_conformed(batch, copy.schema), *places], schema=schema))
             reject.accept(batch.num_rows)
+            if copy.number is not None:
+                # By this a renamed file is known again, whatever the side tables have become.
+                texts = pa.record_batch(list(map(as_text, batch.columns)), batch.schema.names)
+                digests = row_digests(texts, [np.full(len(rows), (piece.day or UNDATED).toordinal())])
+                receipt.add(Receipt(name=piece.name, content=content_of(digests, rows)))
     reject.require_few()
     writer.flush()
     return receipt, reject.accepted

@@ -1,6 +1,6 @@
 """The warehouse as DuckDB views, over the files of each table's current version."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, lru_cache, partial
 from glob import escape
 from inspect import Parameter, Signature
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from clickcross.etl.table import Snapshot, Table
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import DAY, ENCODING, STAMPS, feature_columns, name_key
+from clickcross.features.columns import DAY, ENCODING, STAMPS, distinct_names, feature_columns
 
 if TYPE_CHECKING:
     from clickcross.features.encoding import Encoding
@@ -35,7 +35,9 @@ class Views:
         self._warehouse, self._connection = warehouse, connection
         self._snapshot: Callable[[Table], Snapshot] = cache(Table.snapshot)
         self._encoding = lru_cache(maxsize=4)(self._load_encoding)
-        self._numbers = count()
+        self._numbers, self._creating = count(), ""
+        # For each view, the days of `events` that it lacks: not built yet, or built from rows since replaced.
+        self.gaps: dict[str, list[str]] = {}
 
     @cached_property
     def _queries(self) -> dict[str, Callable[[], str]]:
@@ -48,7 +50,9 @@ class Views:
             queries[DECODED] = self._decoded
         crosses = self._snapshot(warehouse.cross_stats).record.get("crosses", {})
         for name, taken in zip(
-            crosses, _distinct(crosses, [DECODED, *(one.path.name for one in warehouse.tables)]), strict=True
+            crosses,
+            distinct_names(crosses, [DECODED, *(one.path.name for one in warehouse.tables)]),
+            strict=True,
         ):
             queries[taken] = partial(self._cross, name, crosses[name])
         return queries
@@ -58,6 +62,7 @@ class Views:
         return list(self._queries)
 
     def create(self, name: str) -> None:
+        self._creating = name
         self._connection.execute(f"CREATE VIEW {quoted(name)} AS {self._queries[name]()}")
 
     def _scan(self, table: Table, paths: Sequence[str] | None = None) -> str:
@@ -66,6 +71,15 @@ class Views:
         typed = self._connection.from_arrow(snapshot.schema.empty_table())
         types = dict(zip(typed.columns, map(str, typed.types), strict=True))
         paths = [path for own in snapshot.files().values() for path in own] if paths is None else paths
+        if table in (self._warehouse.counts, self._warehouse.features, self._warehouse.cross_stats):
+            built = snapshot.record["days"]
+            paths = [
+                path
+                for path in paths
+                if built[day := table.partition_of(path)]["events"] == self._days.get(day)
+            ]
+            if lacking := sorted(self._days.keys() - set(map(table.partition_of, paths))):
+                self.gaps[self._creating] = lacking
         if not paths:
             return f"(SELECT {', '.join(f'NULL::{kind} AS {quoted(name)}' for name, kind in types.items())} LIMIT 0)"
         files = ", ".join(literal(escape(str(table.path / path))) for path in paths)
@@ -82,7 +96,7 @@ class Views:
 
     def _table(self, table: Table) -> str:
         names = self._snapshot(table).schema.names
-        shown = _distinct(
+        shown = distinct_names(
             map(unquote, own := [name for name in names if "%" in name]),
             [name for name in names if "%" not in name],
         )
@@ -101,11 +115,11 @@ class Views:
         fixed = [DAY, "impressions", "clicks", "hash_bucket"]
         named = ", ".join(
             f"{value} AS {quoted(member)}"
-            for value, member in zip(values, _distinct(members, fixed), strict=True)
+            for value, member in zip(values, distinct_names(members, fixed), strict=True)
         )
         return (
             f"SELECT {DAY}, {named}, impressions, clicks, {function}({', '.join(values)}) AS hash_bucket "
-            f"FROM {self._scan(table, files)} WHERE members = {literal(', '.join(members))}"
+            f"FROM {self._scan(table, files)}"
         )
 
     def _decoded(self) -> str:
@@ -114,7 +128,7 @@ class Views:
         function, schema = self._function(self._names, [str, str, int], str), self._snapshot(table).schema
         fixed = [DAY, *STAMPS, ENCODING]
         selected, columns = list(fixed), feature_columns(schema, spec.shapes)
-        for (field, column), name in zip(columns.items(), _distinct(columns, fixed), strict=True):
+        for (field, column), name in zip(columns.items(), distinct_names(columns, fixed), strict=True):
             decode, value = f"{function}({ENCODING}, {literal(field)}, ", quoted(column)
             if column not in schema.names:
                 continue
@@ -126,6 +140,16 @@ class Views:
                 )
             selected.append(f"{value} AS {quoted(name)}")
         return f"SELECT {', '.join(selected)} FROM {self._scan(table)}"
+
+    @cached_property
+    def _days(self) -> dict[str, str]:
+        events = self._snapshot(self._warehouse.events)
+        if "days" in events.record:
+            return dict(events.record["days"])
+        # An ingest has just committed, or was killed as it did.
+        from clickcross.etl.deliveries import Deliveries
+
+        return dict(Deliveries.of(events).as_record()["days"])
 
     @cached_property
     def _current(self) -> str:
@@ -165,13 +189,3 @@ class Views:
             own = pc.if_else(pc.equal(encodings, encoding_id), ids, None).combine_chunks()
             names = pc.coalesce(names, self._encoding(encoding_id).names(feature, own))
         return names
-
-
-def _distinct(names: Iterable[str], taken: Iterable[str]) -> Iterator[str]:
-    """Each name, with underscores after it if it is taken."""
-    used = set(map(name_key, taken))
-    for name in names:
-        while name_key(name) in used:
-            name += "_"
-        used.add(name_key(name))
-        yield name

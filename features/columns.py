@@ -1,7 +1,7 @@
 """Column names: how users' names are matched, and how they are stored in Delta."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import pyarrow as pa
 
@@ -64,3 +64,13 @@ def first_repeat(names: Iterable[str]) -> str | None:
             return name
         seen.add(name_key(name))
     return None
+
+
+def distinct_names(names: Iterable[str], taken: Iterable[str] = ()) -> Iterator[str]:
+    """Each name, with underscores after it if it is taken."""
+    used = set(map(name_key, taken))
+    for name in names:
+        while name_key(name) in used:
+            name += "_"
+        used.add(name_key(name))
+        yield name

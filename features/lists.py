@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ import pyarrow.compute as pc
 from clickcross.features import ragged
 from clickcross.features.quantities import parse_numbers
 from clickcross.features.values import NO_TEXTS, Values, as_json, as_text, canonical_ids, entries_of, is_list
+
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
 class Items(NamedTuple):
@@ -127,19 +130,27 @@ def _of_texts(texts: pa.Array, separator: str, weight_separator: str | None) -> 
 
 
 def _literal(text: str, separator: str) -> list[tuple[str | None, str | None]]:
-    """The values and weights of a list or map as JSON, Python or Spark prints it."""
+    """The values and weights of a list or map as JSON, Python, NumPy or Spark prints it."""
     try:
         cell = json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda name: None)
     except (ValueError, RecursionError):
         try:
-            cell = ast.literal_eval(text)
+            cell = ast.literal_eval(_as_python(text))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            parts = [part.strip() for part in text[1:-1].split(separator)]
+            parts = [part.strip() for part in text[1:-1].split(separator if separator in text else ",")]
             cell = [part.split(" -> ", 1) if " -> " in part else part for part in parts if part != "null"]
     entries = (
         cell.items() if isinstance(cell, Mapping) else sorted(cell, key=str) if type(cell) is set else cell
     )
     return [_pair(entry) for entry in entries]
+
+
+def _as_python(text: str) -> str:
+    """NumPy prints no commas, and Python prints a nan that it cannot read."""
+    items = re.findall(rf"{QUOTED}|[^\s,]+|,", text[1:-1])
+    if text[0] == "[" and all(re.fullmatch(rf"{QUOTED}|[-+.\de]+|nan|None", item) for item in items):
+        text = f"[{', '.join(items)}]"
+    return re.sub(rf"({QUOTED})|\bnan\b", lambda match: match[1] or "None", text)
 
 
 def _pair(entry: Any) -> tuple[str | None, str | None]:

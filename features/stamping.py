@@ -66,8 +66,10 @@ class Stamper:
 
     def __init__(self, log: LogFile, source: Source, name: str, day: date | None = None) -> None:
         self._log, self._source, self._name, self._day = log, source, name, day or UNDATED
-        self._label = log.require(source.label)
-        self._time, self._weight = (column and log.require(column) for column in (source.time, source.weight))
+        self._label = log.require_plain(source.label)
+        self._time, self._weight = (
+            column and log.require_plain(column) for column in (source.time, source.weight)
+        )
         self._read_labels = LabelReader(f"column {self._label!r} of {log.where}")
         self.time_format = source.time_format
 

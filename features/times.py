@@ -1,5 +1,6 @@
 """Reading the time of an impression, and working out how a file spells it."""
 
+import re
 from datetime import UTC, datetime, timedelta
 
 import polars as pl
@@ -69,9 +70,19 @@ def _strptime(texts: pl.Series, pattern: str, timezone: str) -> pl.Series:
     if "%H" in pattern and "%M" not in pattern:
         # Polars refuses hours without minutes.
         texts, pattern = texts + ":00", pattern + ":%M"
+    if "%Z" in pattern:
+        # Polars would skip the zone's name. Others than these are ambiguous, and stay unreadable.
+        texts, pattern = texts.str.replace(r"\b(UTC|GMT)\b", "+0000"), pattern.replace("%Z", "%z")
     times = texts.str.to_datetime(pattern, time_unit="us", strict=False)
     if times.dtype != UTC_MICROS:
-        times = times.dt.replace_time_zone(timezone, ambiguous="earliest", non_existent="null")
+        zone = "UTC" if re.search("%s|Z|UTC|GMT", pattern) else timezone
+        local = times.dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null")
+        if local.null_count() > times.null_count():
+            later = times.dt.offset_by("1h").dt.replace_time_zone(
+                zone, ambiguous="earliest", non_existent="null"
+            )
+            local = local.fill_null(later)
+        times = local
     return times.dt.convert_time_zone("UTC")
 
 

@@ -96,6 +96,10 @@ def as_text(column: pa.Array) -> pa.Array:
         offsets = pa.array(ragged.offsets_in(entries), pa.int32())
         keys, items = map(as_text, entries.flatten().flatten())
         return pa.MapArray.from_arrays(offsets, keys.fill_null(""), items, mask=column.is_null())
+    if pa.types.is_struct(kind) and kind.num_fields:
+        return pa.StructArray.from_arrays(
+            list(map(as_text, column.flatten())), kind.names, mask=column.is_null()
+        )
     return column.cast(text_type(kind))
 
 
@@ -141,6 +145,10 @@ def canonical_ids(texts: pa.Array) -> pa.Array:
     raw = bytes_of(ids)
     if b"." in raw or b"," in raw:
         ids = pc.replace_substring_regex(ids, r"^(-?\d+)(?:\.0+|,00?)$", r"\1")
+    if b"." in raw and b"E" in raw:
+        # As Java writes a whole double from ten million up.
+        doubles = pc.if_else(pc.match_substring_regex(ids, r"^-?\d\.\d+E(\d|1[0-5])$"), ids, None)
+        ids = pc.coalesce(as_text(doubles.cast(pa.float64())), ids)
     if b"," in raw:
         grouped = pc.match_substring_regex(ids, r"^-?[1-9]\d{0,2}(,\d{3})+$")
         ids = pc.if_else(grouped, pc.replace_substring(ids, ",", ""), ids)

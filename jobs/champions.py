@@ -104,7 +104,7 @@ def record_runs(warehouse: Warehouse) -> None:
 def _served(config: Config, warehouse: Warehouse, registry: Registry) -> Champion:
     """The champion has moved already, so that nothing here can hold up a rollback."""
     if Encoding.stored_spec(registry.folder()).histories:
-        refresh_history(warehouse, Events(warehouse, config.source), registry.folder(), None)
+        refresh_history(config, warehouse, Events(warehouse, config.source), registry.folder(), None)
     return _champion(registry)
 
 

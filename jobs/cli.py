@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from clickcross import jobs
 from clickcross.jobs import cross_summaries, summaries
-from clickcross.jobs.terminal import execute, explained
+from clickcross.jobs.terminal import execute, explained, narrated
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -322,13 +322,15 @@ def sql(
     """Query the warehouse's tables with DuckDB."""
     from clickcross.jobs.query_output import write_rows
 
-    with explained(as_json):
+    with explained(as_json), narrated():
         if file and (query or not file.is_file()):
             raise jobs.InputError(
                 "Give a query or --file, not both." if query else f"There is no file {file}."
             )
         text = file.read_text(encoding="utf-8-sig", errors="replace") if file else query
-        with jobs.sql_batches(text, config, warehouse=warehouse, overrides=overrides or ()) as batches:
+        with jobs.sql_batches(
+            text, config, warehouse=warehouse, overrides=overrides or (), as_text=True
+        ) as batches:
             write_rows(batches, "json" if as_json else form, sys.stdout)
 
 

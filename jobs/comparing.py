@@ -1,7 +1,6 @@
 """`compare`: several models or configs on the same rows, with each one's gain beside its cost."""
 
 import json
-import logging
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,8 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
+
 from clickcross.etl.count import Counts
 from clickcross.etl.encode import Features
 from clickcross.etl.events import Events, Labelled
@@ -20,6 +21,7 @@ from clickcross.etl.history import Histories
 from clickcross.etl.ingest_plan import Span
 from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
+from clickcross.features import progress
 from clickcross.features.errors import InputError
 from clickcross.features.files import write_text
 from clickcross.features.progress import timed
@@ -38,8 +40,6 @@ from clickcross.train.metrics import Metrics
 from clickcross.train.models import NAMES, model_class
 from clickcross.train.scorer import Predictor
 
-log = logging.getLogger(__name__)
-
 # What a config brings to a comparison. The rest, which decides the rows, is the main config's.
 OWN_SECTIONS = ("features", "crosses", "model", "train")
 LATENCY_ROWS, LATENCY_TRIES = (1, 200), 21
@@ -57,7 +57,7 @@ class Entry:
     rows_per_second: int
     # To score this many raw rows, encoding included.
     latency_ms: dict[int, float]
-    # Whether no other entry has both a lower logloss and fewer FLOPs.
+    # Whether no other entry is at least as good in both logloss and FLOPs.
     unbeaten: bool
 
 
@@ -107,9 +107,10 @@ def compare(
         trials = {name: list[Trial]() for name in configs}
         for window, day in folds:
             for name, own in configs.items():
-                log.info("Training %s on the days up to %s.", name, window[-1])
+                progress.report("Comparing", sum(map(len, trials.values())), len(folds) * len(configs))
                 with timed(seconds, name):
                     trials[name].append(_trial(own, sandbox, events, window, day))
+        progress.report("Comparing", 1, 1)
         result = _summary(config, trials, [day for _, day in folds if day], seconds)
         write_text(warehouse.comparison, json.dumps(asdict(result)))
     return result
@@ -169,11 +170,12 @@ def _trial(config: Config, sandbox: Warehouse, events: Events, window: list[str]
         return events.rows_in(scored_days, range(trained.cut.holdout, trained.cut.end), columns)
 
     first = next(part for part in rows() if len(part.labels))
+    first = first.taken(np.arange(max(LATENCY_ROWS)) % len(first.labels))
     raw = first.raw._replace(history=load_records(model.encoding, history[first.day]))
     scores = scored_events(rows(), model, history, config.metrics.columns)
     shutil.rmtree(work)
     latency = {count: _latency_ms(model, raw.sliced(slice(count))) for count in LATENCY_ROWS}
-    flops = flops_a_row(model.network, next(model.batches(raw.sliced(slice(max(LATENCY_ROWS))))))
+    flops = flops_a_row(model.network, next(model.batches(raw)))
     return Trial(scores, trained.outcome, parameters_of(model.network), flops, latency)
 
 

@@ -16,7 +16,7 @@ from clickcross.etl.history import Histories
 from clickcross.etl.ingest_plan import Span
 from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import find_column
+from clickcross.features.columns import distinct_names
 from clickcross.features.crossing.collisions import collisions
 from clickcross.features.crossing.hashes import Tokens, crossed
 from clickcross.features.encoding import Encoding, Field
@@ -97,12 +97,11 @@ def suggest_crosses(
             sample = _Sample(config, warehouse, events, folder, days, rows)
     with timed(seconds, "search"):
         found = sample.search().run([cross.of for cross in config.crosses.values()], most)
-    names, crosses = list(config.fields), []
-    for winner in found.winners:
-        name = "_x_".join(re.sub(r"\W+", "_", member) for member in winner.members)
-        while find_column(name, names):
-            name += "_"
-        names.append(name)
+    spelled = (
+        "_x_".join(re.sub(r"\W+", "_", member) for member in winner.members) for winner in found.winners
+    )
+    crosses = []
+    for name, winner in zip(distinct_names(spelled, config.fields), found.winners, strict=True):
         cross = crossed(name, [sample.tokens(member) for member in winner.members])
         sized = collisions(cross.hashes, np.ones(len(cross.hashes)), SMALLEST_TABLE)
         buckets = min(max(sized.buckets_needed, SMALLEST_TABLE), LARGEST_TABLE)

@@ -85,7 +85,7 @@ class DailyRun:
         if champion:
             # Before anything else can fail: the champion may have to serve another day.
             with timed(self._seconds, "encode"):
-                refresh_history(warehouse, events, self._registry.folder(), until)
+                refresh_history(config, warehouse, events, self._registry.folder(), until)
         self._planner = Planner(config, events, Verdicts(warehouse, events), checked.window, champion)
         self._idle = None if self._planner.why_due(full) else self._planner.why_idle()
         with timed(self._seconds, "fit"):
@@ -205,7 +205,9 @@ class DailyRun:
                 "%s passed the gate, but a rollback holds. `clickcross promote` releases it.", challenger.id
             )
         else:
-            refresh_history(self._warehouse, self._events, self._registry.folder(challenger.id), self._until)
+            refresh_history(
+                self._config, self._warehouse, self._events, self._registry.folder(challenger.id), self._until
+            )
             self._registry.promote(challenger.id)
 
     def _result(self, manifest: Manifest, trained: bool, mode: str, why: str) -> Trained:

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
+from clickcross.features.columns import distinct_names
 from clickcross.jobs.summaries import printable, table
 
 FORMATS = ("table", "csv", "json")
@@ -23,11 +24,11 @@ NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
 def write_rows(batches: pa.RecordBatchReader, form: str, out: TextIO) -> None:
     names, rows = batches.schema.names, _rows(batches)
     if form == "csv":
-        writer = csv.writer(out, lineterminator="\n")
+        writer = csv.writer(out)
         writer.writerow(map(_cell, names))
         writer.writerows(map(_cell, row) for row in rows)
     elif form == "json":
-        keys = [name if names.index(name) == at else f"{name}_{at}" for at, name in enumerate(names)]
+        keys = list(distinct_names(names))
         separator = "["
         for row in rows:
             out.write(f"{separator}\n{_json(dict(zip(keys, row, strict=True)))}")

@@ -1,5 +1,6 @@
 """`sql`: DuckDB over the warehouse's current tables. It only reads, and needs neither a JVM nor a config."""
 
+import logging
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import duckdb
 import pyarrow as pa
 
-from clickcross.etl.views import Views, literal
+from clickcross.etl.views import Views, literal, quoted
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.errors import InputError
 from clickcross.jobs.config_file import warehouse_of
@@ -18,10 +19,15 @@ from clickcross.jobs.config_file import warehouse_of
 if TYPE_CHECKING:
     from clickcross.jobs.config import ConfigLike
 
+log = logging.getLogger(__name__)
+
 LISTING = """
 SELECT table_name AS "table", string_agg(column_name || ' ' || data_type, ', ' ORDER BY ordinal_position) AS columns
 FROM information_schema.columns GROUP BY ALL ORDER BY ALL
 """
+SPELLED_TYPES = r"\b(DATE|TIME\w*|INTERVAL|BLOB|BIT|BIGNUM|UNION|VARIANT)\b|MAP\((?!VARCHAR,)"
+# The table functions that write files.
+WRITES = r"(?i)\benable_(logging|profiling)\b"
 BATCH_ROWS = 65_536
 
 
@@ -40,8 +46,9 @@ def sql_batches(
     *,
     warehouse: str | Path | None = None,
     overrides: Iterable[str] = (),
+    as_text: bool = False,
 ) -> Iterator[pa.RecordBatchReader]:
-    """The same as a stream, for results that are larger than memory."""
+    """The same as a stream, for results that are larger than memory. `as_text` has DuckDB spell the rarer types."""
     opened, query = (
         Warehouse(Path(warehouse).expanduser().resolve() if warehouse else warehouse_of(config, overrides)),
         query or LISTING,
@@ -57,12 +64,32 @@ def sql_batches(
         ]
         for name in views.names if re.search(r"show\s|information_schema|duckdb_|\"\"", lowered) else named:
             views.create(name)
+        for name, days in views.gaps.items():
+            if name in named and query != LISTING:
+                log.warning(
+                    "%s lacks %d of the days in events, from %s to %s. A backfill builds them.",
+                    name,
+                    len(days),
+                    days[0],
+                    days[-1],
+                )
         try:
-            yield connection.sql(query).to_arrow_reader(BATCH_ROWS)
+            result = connection.sql(query)
+            yield (_spelled(result) if as_text else result).to_arrow_reader(BATCH_ROWS)
         except duckdb.CatalogException as error:
             raise InputError(
                 f"{str(error).splitlines()[0]} The tables are: {', '.join(views.names)}."
             ) from None
+
+
+def _spelled(result: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
+    """Python has no good form of an interval or a blob, and none at all of an infinite date."""
+    kinds = zip(result.columns, map(str, result.types), strict=True)
+    columns = [
+        f"#{at}{'::VARCHAR' * bool(re.search(SPELLED_TYPES, kind))} AS {quoted(name)}"
+        for at, (name, kind) in enumerate(kinds, 1)
+    ]
+    return result.project(", ".join(columns))
 
 
 @contextmanager
@@ -76,7 +103,9 @@ def connected(timezone: str) -> Iterator[duckdb.DuckDBPyConnection]:
             "temp_directory": scratch,
         }
         with duckdb.connect(config=settings) as connection:
-            connection.execute(f"SET TimeZone = {literal(timezone)}; SET enable_progress_bar = false")
+            connection.execute(
+                f"SET TimeZone = {literal(timezone)}; SET enable_progress_bar = false; SET lock_configuration = true"
+            )
             try:
                 yield connection
             except (duckdb.Error, pa.ArrowInvalid, OSError) as error:
@@ -90,7 +119,12 @@ def require_one_query(connection: duckdb.DuckDBPyConnection, query: str) -> None
     # EXPLAIN ANALYZE runs whatever follows it.
     statements = connection.extract_statements(re.sub(r"(?i)^\s*explain\s+(analy[sz]e\s+)?", "", query))
     # A PIVOT comes as several steps, but so does any statement that holds one.
-    is_pivot = re.match(r"(?i)\s*(pivot|select|from)\b", query)
-    kinds = [duckdb.StatementType.SELECT, *([duckdb.StatementType.MULTI] if is_pivot else [])]
-    if len(statements) != 1 or statements[0].type not in kinds:
+    keywords = {
+        re.split(r"\W", query.encode()[at:].decode(errors="ignore"), maxsplit=1)[0].upper()
+        for at, kind in duckdb.tokenize(query)
+        if kind == duckdb.token_type.keyword
+    }
+    reads = keywords.isdisjoint(["COPY", "CREATE", "INSERT", "UPDATE", "DELETE", "MERGE", "SET", "CALL"])
+    kinds = [duckdb.StatementType.SELECT, *([duckdb.StatementType.MULTI] if reads else [])]
+    if len(statements) != 1 or statements[0].type not in kinds or re.search(WRITES, query):
         raise InputError("Give one query that only reads, such as a SELECT.")

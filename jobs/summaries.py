@@ -212,7 +212,9 @@ def compared(result: Comparison) -> str:
         ):
             row.insert(6, cell)
     scored = f"rows of {days_of(result.days)}" if result.days else "rows of the holdout"
-    note = f"On {result.rows:,} {scored}, with 95% intervals. * No other has both a lower logloss and fewer FLOPs."
+    note = (
+        f"On {result.rows:,} {scored}, with 95% intervals. * No other is as good in both logloss and FLOPs."
+    )
     return "\n".join([*table(rows), "", note])
 
 

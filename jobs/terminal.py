@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 def execute(work: Callable[[], Result], describe: Callable[[Result], str], as_json: bool) -> None:
-    with explained(as_json), _narrated():
+    with explained(as_json), narrated():
         result: Any = work()
     print(json.dumps(asdict(result), default=str, indent=2) if as_json else describe(result))
 
@@ -50,7 +50,7 @@ class _Notes(logging.Handler):
 
 
 @contextmanager
-def _narrated() -> Iterator[None]:
+def narrated() -> Iterator[None]:
     console, logger = Console(stderr=True), logging.getLogger("clickcross")
     columns = (
         TextColumn("{task.description}", markup=False),

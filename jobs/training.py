@@ -66,7 +66,7 @@ def train_challenger(
     )
     trained.encoding.save(work)
     verdict = judge_challenger(warehouse, events, planner, trained.cut, trained.base_rate, work)
-    refresh_history(warehouse, events, work, until)
+    refresh_history(config, warehouse, events, work, until)
     Manifest(
         id=model_id,
         created=datetime.now(UTC),

@@ -78,6 +78,8 @@ def test_a_scheduler_runs_three_days_with_one_failure_and_retry(tmp_path):
     project = Project(tmp_path, source=DATED | {"timezone": zone}, train={"epochs": 5})
     for one in days:
         project.deliver(f"{one}.csv", NETWORK.day(one, 4000)[0])
+    # Each start of Spark costs many seconds, and the last day makes them all.
+    jobs.backfill(project.config, first=days[0], last=days[1])
     flaky = tmp_path / "flaky"
     flaky.write_text(
         f'#!/bin/sh\nif [ "$1 $3" = "ingest {days[1]}" ] && mkdir "$0.failed"; then exit 1; fi\n'

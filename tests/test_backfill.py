@@ -14,6 +14,7 @@ from clickcross.jobs import InputError, Scorer
 
 DATED = CONFIG["source"] | {"path": "logs/{date}/*.csv"}
 DAYS = 14
+STRETCHES = [(0, 0), (1, 1), (2, 7), (8, 12), (13, 13)]
 
 
 def fortnight(folder):
@@ -42,15 +43,15 @@ def project(at_once, tmp_path):
     return Project(tmp_path, source=DATED)
 
 
-@pytest.mark.parametrize("order", [range(DAYS), range(DAYS - 1, -1, -1)], ids=["day by day", "in reverse"])
+@pytest.mark.parametrize("order", [STRETCHES, STRETCHES[::-1]], ids=["forwards", "in reverse"])
 def test_the_order_of_backfills_does_not_matter(at_once, tmp_path, order):
     project = fortnight(tmp_path)
     project.warehouse.mkdir()
     shutil.copy(at_once.warehouse / "_warehouse.json", project.warehouse)
     shutil.copytree(at_once.warehouse / "vocabulary", project.warehouse / "vocabulary")
-    for number in order:
-        backfill(project, number, number)
-    for name in ("events", "counts", "features"):
+    for first, last in order:
+        backfill(project, first, last)
+    for name in ("events", "counts", "features", "cross_stats"):
         assert project.table(name).equals(at_once.table(name)), name
     assert len(project.table("features")) == DAYS * 420 - 20
 

@@ -32,10 +32,7 @@ def test_a_tenth_of_the_negatives_give_the_true_mean(project, monkeypatch):
 
 
 def test_weights_undo_a_log_that_was_sampled_and_the_metrics_use_them(tmp_path, monkeypatch):
-    learn = recipe.Recipe._learn
-    monkeypatch.setattr(
-        recipe.Recipe, "_learn", lambda self, title, *rest: "holdout" in title or learn(self, title, *rest)
-    )
+    monkeypatch.setattr(recipe.Recipe, "_finish", lambda self: None)
     project = Project(tmp_path, source=CONFIG["source"] | {"weight": "w"})
     logs = logs_of(0, 300_000).filter((pl.col("clicked") == 1) | (pl.int_range(pl.len()) % 5 == 0))
     logs = logs.with_columns(w=5 - 4 * pl.col("clicked"))

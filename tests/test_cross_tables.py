@@ -107,9 +107,16 @@ def test_the_views_read_in_plain_values_and_give_the_hash_buckets_of_features(bu
     ]
 
 
-def test_a_redelivered_day_counts_once_and_other_days_are_not_opened(copy):
+def test_a_redelivered_day_counts_once_and_other_days_are_not_opened(copy, caplog):
     kept = set((copy.warehouse / "cross_stats").glob(f"dt={day(0)}/*"))
     copy.deliver(f"{day(1)}.parquet", odd_logs(1, 1500))
+    jobs.ingest(copy.config)
+    assert (
+        rows(copy, "SELECT sum(impressions) FROM huge")
+        == rows(copy, "SELECT count(*) FROM features")
+        == [(4000,)]
+    )
+    assert f"huge lacks 1 of the days in events, from {day(1)}" in caplog.text
     assert jobs.run(copy.config, refit=True).features.crossed == [day(1)]
     assert set((copy.warehouse / "cross_stats").glob(f"dt={day(0)}/*")) == kept
     tables = {"events": "count(*)", "features": "count(*)", "huge": "sum(impressions)"}
@@ -149,6 +156,8 @@ def test_sql_needs_no_config_or_java_and_its_output_stays_text(built, cli, tmp_p
         ("COPY (SELECT 1) TO 'out.csv'", "only reads"),
         ("EXPLAIN ANALYZE COPY (SELECT 1) TO 'out.csv'", "only reads"),
         ("SELECT 1; COPY (SELECT 1) TO 'out.csv'", "one query"),
+        ("COPY (PIVOT events ON age USING count(*)) TO 'out.csv'", "only reads"),
+        ("FROM enable_logging(storage = 'file', storage_path = 'out.csv')", "only reads"),
         ("DELETE FROM events", "only reads"),
         ("SELECT * FROM evnts", "The tables are: events"),
         ("SELECT age::INT FROM events", "Could not convert"),
@@ -158,6 +167,20 @@ def test_sql_needs_no_config_or_java_and_its_output_stays_text(built, cli, tmp_p
 def test_a_bad_query_exits_2_and_writes_nothing(built, cli, tmp_path, query, cause):
     result = cli("sql", query, "-c", built.config)
     assert (result.exit_code, list(tmp_path.iterdir())) == (2, []) and cause in result.stderr
+
+
+def test_any_type_and_any_reading_query_comes_out_readable(built, cli):
+    query = "SELECT INTERVAL 1 DAY a, 'infinity'::DATE a, 'ab'::BLOB a_, map([[1]], [2]) m, 'a' || chr(13) || '=1' s"
+    assert list(json.loads(cli("sql", query, "-c", built.config, "--json").stdout)[0].values()) == [
+        "1 day",
+        "infinity",
+        "ab",
+        "{[1]=2}",
+        "a\r=1",
+    ]
+    assert '"a\r=1"' in cli("sql", query, "-c", built.config, "--format", "csv").stdout
+    pivot = "-- by age\nWITH x AS (SELECT age FROM events) PIVOT x ON age USING count(*)"
+    assert sum(rows(built, pivot)[0]) == 6000 and rows(built, "EXPLAIN FROM runs")
 
 
 def test_show_counts_a_configured_cross_or_any_pair(built, cli):
@@ -214,6 +237,10 @@ def test_a_textbook_simpson_table_is_flagged_and_a_plain_one_is_not():
         "open",
         pytest.approx(16 / 350),
     )
+    (large,) = reversals(
+        cells([(a, b, 10 * shown, 10 * clicks) for a, b, shown, clicks in stones]), ["a", "b"], 30
+    )
+    assert large.certain and not found.certain
     plain = [(a, b, 175, round(175 * clicks / shown)) for a, b, shown, clicks in stones]
     assert reversals(cells(plain), ["treatment", "size"], 30) == []
     rng = np.random.default_rng(0)

@@ -137,7 +137,7 @@ def test_rows_are_carried_over_by_value_and_new_values_start_from_the_tail(proje
     stored = load_file(old_path / "weights.safetensors") | load_file(old_path / "optimizer.safetensors")
 
     def rows(encoding, ad):
-        ids = encoding.encode(Scorer(old_path).raw_columns(logs_of(0, 1).with_columns(ad_id=pl.lit(ad))))
+        ids = encoding.encode(Scorer(old_path).raw(logs_of(0, 1).with_columns(ad_id=pl.lit(ad)))).fields
         offsets = np.cumsum([0, *encoding.sizes.values()])
         return {name: offsets[at] + ids[name][0] for at, name in enumerate(ids)}
 

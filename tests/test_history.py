@@ -167,6 +167,15 @@ def test_the_scorer_equals_training_and_its_history_moves_on_while_the_champion_
     assert_equal_to_the_oracle(pl.DataFrame(scorer.encode(rich_logs(5))), 5, scorer, [0, 2, 3, 4])
 
 
+def test_the_rest_of_a_partial_day_can_still_be_scored(copy):
+    morning, afternoon = rich_logs(4)[:1000], rich_logs(4)[1000:]
+    copy.configure(**SECTIONS, checks={"min_history": 14})
+    copy.deliver(f"{day(4)}.parquet", morning)
+    scorer = Scorer(jobs.run(copy.config).path)
+    assert len(scorer.predict(afternoon)) == 500
+    assert_equal_to_the_oracle(pl.DataFrame(scorer.encode(rich_logs(4))), 4, scorer, range(4))
+
+
 def test_every_kind_starts_warm_on_two_ranks_and_a_feature_may_change_its_type(copy):
     copy.deliver(f"{day(4)}.parquet", rich_logs(4))
     result = jobs.run(copy.config, workers=2, backend="torch")

@@ -75,7 +75,7 @@ def test_an_install_from_git_has_the_wheels_files(environment, repository, tmp_p
         return {
             path.relative_to(folder): path.read_bytes()
             for path in folder.rglob("*.*")
-            if path.suffix != ".pyc"
+            if "__pycache__" not in path.parts
         }
 
     assert files(tmp_path / "clickcross") == files(installed) != {}

@@ -72,6 +72,8 @@ def test_the_hand_checked_case():
         ["7,,b", "", None, " b "],
         ['[7.0, null, "b"]', "[]", None, '["b"]'],
         ["[7, None, 'b']", "[]", "", "['b']"],
+        ["['7' None\n 'b']", "[]", "", "['b']"],
+        ["[7.0, nan, 'b']", "[]", "", "['b']"],
         ["[7, null, b]", "[]", None, "[b]"],
         [[7, None, "b"], [], NAN, "b"],
         pl.Series([["7", None, "b"], [], None, ["b"]]),

@@ -133,10 +133,7 @@ def copy(trained, tmp_path):
 
 
 def test_the_reported_metrics_are_the_holdouts(copy, monkeypatch):
-    learn = recipe.Recipe._learn
-    monkeypatch.setattr(
-        recipe.Recipe, "_learn", lambda self, title, *rest: "holdout" in title or learn(self, title, *rest)
-    )
+    monkeypatch.setattr(recipe.Recipe, "_finish", lambda self: None)
     result = jobs.train(copy.config, promote=False)
     holdout = logs_of(2).tail(result.rows["holdout"])
     predicted = Scorer(result.path).predict(holdout)

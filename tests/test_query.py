@@ -106,3 +106,22 @@ def test_rows_wait_for_their_clicks_and_late_clicks_do_not_force_a_full_retrain(
         learned_since - learned_first,
     )
     assert jobs.run(project.config).mode == "none"
+
+
+def test_a_renamed_log_counts_once_and_files_keep_their_own_types(tmp_path):
+    sql = "SELECT clicked, tier, bid > floor AS won FROM logs JOIN users USING (user)"
+    source = {"path": "logs/*.parquet", "label": "clicked", "sql": sql, "tables": {"users": "logs/users.csv"}}
+    project = Project(tmp_path, source=source, **TIER)
+    project.deliver("a.parquet", pl.DataFrame({"clicked": [1], "user": [7], "bid": [10], "floor": [9]}))
+    renamed = project.deliver(
+        "b.parquet", pl.DataFrame({"clicked": [0], "user": [7.0], "bid": [10.0], "floor": [9.5]})
+    )
+    project.deliver("users.csv", "user,tier\n7,free\n")
+    jobs.ingest(project.config)
+    project.deliver("users.csv", "user,tier\n7,paid\n")
+    renamed.rename(renamed.with_name("c.parquet"))
+    jobs.ingest(project.config)
+    assert project.table("events").select("_file", "won").rows() == [
+        ("logs/a.parquet", "true"),
+        ("logs/c.parquet", "true"),
+    ]

@@ -132,6 +132,23 @@ def test_an_unclear_time_is_asked_about(text, cause):
         detect_time_format(pa.array([text]), "UTC", "here")
 
 
+@pytest.mark.parametrize(
+    ("text", "pattern", "zone", "hour"),
+    [
+        ("2026-09-06T10:00:00Z", "%Y-%m-%dT%H:%M:%SZ", "Asia/Shanghai", 10),
+        ("06/09/2026 10:00 UTC", "%d/%m/%Y %H:%M %Z", "Asia/Shanghai", 10),
+        ("06/09/2026 10:00 CST", "%d/%m/%Y %H:%M %Z", "Asia/Shanghai", None),
+        ("1788688800", "%s", "Asia/Shanghai", 10),
+        # That day began at one o'clock.
+        ("2026-09-06", "iso", "America/Santiago", 4),
+    ],
+)
+def test_stated_formats_and_skipped_hours_give_the_right_moment(text, pattern, zone, hour):
+    assert parse_times(pa.array([text]), pattern, zone).to_list() == [
+        hour and datetime(2026, 9, 6, hour, tzinfo=UTC)
+    ]
+
+
 def test_a_time_in_the_future_or_at_zero_is_rejected(tmp_path):
     seconds = [1650841200, 0, int((datetime.now(UTC) + timedelta(days=2)).timestamp())]
     content = "click,t\n" + "".join(f"1,{second}\n" for second in seconds)

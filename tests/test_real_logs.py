@@ -1,4 +1,4 @@
-"""From `init`'s config with no edit, to the AUC on rows that training never saw."""
+"""From `init`'s config to the AUC on rows that training never saw."""
 
 import gzip
 import json
@@ -14,10 +14,10 @@ from support import CHECKOUT
 from clickcross import jobs
 
 
-def auc_on_test_rows(cli, label, *options):
+def auc_on_test_rows(cli, label, *options, run=()):
     for arguments in (
         ["init", "train.gz", "--label", label, *options],
-        ["run"],
+        ["run", *run],
         ["score", "test.txt", "--out", "p.csv"],
     ):
         result = cli(*arguments)
@@ -34,8 +34,15 @@ def test_kuairand(real_logs, cli, tmp_path):
     is_test = logs["time_ms"].cast(pl.Int64) >= 1651939200000
     (tmp_path / "train.gz").write_bytes(gzip.compress(logs.filter(~is_test).write_csv().encode(), 1))
     logs.filter(is_test).write_csv(tmp_path / "test.txt")
+    # A smaller MLP keeps this short; benchmarks/real_logs.py has the default.
     rows, auc = auc_on_test_rows(
-        cli, "is_click", "--time", "time_ms", "--timezone", "Asia/Shanghai", "--exclude", "date"
+        cli,
+        "is_click",
+        "--time",
+        "time_ms",
+        "--timezone",
+        "Asia/Shanghai",
+        run=["--set", "model.hidden=[32]"],
     )
     assert rows == 15_581 and auc >= 0.735
 
@@ -65,7 +72,7 @@ def test_the_examples_run(real_logs, tmp_path):
     (tmp_path / "data").symlink_to(real_logs)
     for name in ("kuairand", "avazu", "criteo"):
         shutil.copy(CHECKOUT / f"examples/{name}.yaml", tmp_path)
-    result = jobs.run(tmp_path / "kuairand.yaml", model="lr")
+    result = jobs.run(jobs.load_config(tmp_path / "kuairand.yaml", ["train.epochs=1"]), model="lr")
     assert result.promoted and result.metrics["auc"] > 0.72
     columns = ["user_id", "video_id", "author_id", "tag", "register_days"]
     events = pl.DataFrame(

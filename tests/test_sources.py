@@ -16,9 +16,9 @@ AD = {"features": {"ad": {"type": "id"}}, "crosses": {}}
 def test_json_lines_and_orc_in_hive_folders(tmp_path):
     project = Project(tmp_path, source={"path": "logs", "label": "click", "max_reject_share": 0.5}, **AD)
     lines = [
-        f'{{"click": true, "ad": {2**70}, "tags": ["a", null]}}',
+        f'{{"click": true, "ad": {2**70}, "tags": ["a", null, {{"n": 1.0}}]}}',
         "",
-        '{"click": 0, "AD": "007", "late key": 1.50}',
+        '{"click": 0, "AD": "007", "late key": 1.50, "cut": "\\ud83d"}',
         '{"click": 0, "ad": "cut sho',
     ]
     project.deliver("dt=2026-03-02/site=a%2Fb/part-0.json", "\n".join(lines))
@@ -28,7 +28,7 @@ def test_json_lines_and_orc_in_hive_folders(tmp_path):
     assert jobs.ingest(project.config, date=day(0)).days == [day(0)]
     assert jobs.ingest(project.config).days == [day(1)]
     assert project.table("events").select("dt", "_label", "ad", "site", "tags", "late%20key").rows() == [
-        (date(2026, 3, 2), 1, str(2**70), "a/b", '["a", null]', None),
+        (date(2026, 3, 2), 1, str(2**70), "a/b", '["a", null, {"n": 1.0}]', None),
         (date(2026, 3, 2), 0, "007", "a/b", None, "1.50"),
         (date(2026, 3, 3), 1, "7", None, None, None),
         (date(2026, 3, 3), 0, None, None, None, None),
@@ -98,3 +98,9 @@ def test_an_id_counts_once_a_day_whichever_files_come_and_go(tmp_path):
     deliver("b.csv", 0, ["1"])
     jobs.ingest(project.config)
     assert kept() == [("a", "2"), ("a", "3"), ("b", "1"), ("c", "1")]
+
+    deliver("d.csv", 2, ["1", None])
+    jobs.ingest(project.config)
+    (tmp_path / "logs/d.csv").rename(tmp_path / "logs/e.csv")
+    jobs.ingest(project.config)
+    assert kept()[4:] == [("e", "1"), ("e", None)]

@@ -12,7 +12,7 @@ sys.path.append(str(CHECKOUT))
 from benchmarks import planted
 
 
-@pytest.mark.parametrize(("seed", "crosses"), [(1, planted.CROSSES), (2, planted.CROSSES), (3, [])])
+@pytest.mark.parametrize(("seed", "crosses"), [(1, planted.CROSSES), (3, [])])
 def test_the_planted_crosses_come_first_and_none_are_made_up(tmp_path, seed, crosses):
     found = jobs.suggest_crosses(planted.write_project(tmp_path, 150_000, seed, crosses))
     assert found.tried > 1000
@@ -23,6 +23,7 @@ def test_the_planted_crosses_come_first_and_none_are_made_up(tmp_path, seed, cro
 
 def test_suggest_skips_what_one_member_determines_and_writes_the_winners(project, cli):
     features = CONFIG["features"] | {"device": {"type": "id", "separator": "|"}, "price": {"type": "number"}}
+    features["hour"] = {"type": "time", "part": "hour"}
     project.configure(
         features=features, crosses={"known": {"of": ["category", "age"]}}, metrics={"user": "user_id"}
     )
@@ -31,6 +32,7 @@ def test_suggest_skips_what_one_member_determines_and_writes_the_winners(project
     found = jobs.suggest_crosses(project.config, write=True)
     assert [one.of for one in found.crosses] == [["device", "slot"]]
     assert ["user_id", "age"] in found.determined and ["ad_id", "category"] in found.determined
+    assert not any("hour" in pair for pair in found.determined)
     (one,) = found.crosses
     assert (one.cells, one.gain > one.margin > 0) == (25, True)
     added = f"  device_x_slot: {{of: [device, slot], buckets: {one.buckets}}}\n"

@@ -93,3 +93,33 @@ def test_init_asks_where_a_file_is_ambiguous(tmp_path, text, cause):
     (tmp_path / "log.json" if text[0] == "[" else tmp_path / "log.csv").write_text(text)
     with pytest.raises(InputError, match=cause):
         jobs.init(tmp_path, "clicked", time="time", config=tmp_path / "clickcross.yaml")
+
+
+def test_init_judges_ordinary_columns(tmp_path):
+    rng, rows = np.random.default_rng(0), 2000
+    clicked, words = rng.random(rows) < 0.035, ["red", "shoes", "cheap", "for", "kids", "sale", "new"]
+    columns = {
+        "adid": (rng.geometric(0.03, rows), "id"),
+        "campaign": (rng.integers(100, size=rows), "id"),
+        "category_price": (rng.random(rows).round(2), "bucket"),
+        "range": (rng.choice(["[1,10)", "[10,100)", "(100,1k]"], rows), "id"),
+        "query": ([" ".join(rng.choice(words, 3)) for _ in range(rows)], "text"),
+        "interests": ([f"a{rng.integers(9)}:0.5|a{rng.integers(9)}:0.25" for _ in range(rows)], "id"),
+        "dwell": (clicked * rng.integers(1, 300, rows), "label away"),
+        "cost": (
+            np.where(rng.random(rows) < 0.1, "free", rng.random(rows).round(2).astype(str)),
+            "such as 'free'",
+        ),
+        "vector": (rng.random((rows, 3)).tolist(), "vector"),
+        "blob": ([{"raw": bytes([255, at % 7])} for at in range(rows)], "nested record"),
+    }
+    pl.DataFrame({"y": clicked} | {name: values for name, (values, _) in columns.items()}).write_parquet(
+        tmp_path / "log"
+    )
+    decided = jobs.init(tmp_path / "log", "y", config=tmp_path / "clickcross.yaml")
+    found = {name: entry["type"] for name, entry in decided.features.items()} | decided.left_out
+    assert {name: found[name] for name, (_, expected) in columns.items() if expected not in found[name]} == {}
+    assert decided.features["range"] == {"type": "id"}
+    assert decided.features["interests"] == {"type": "id", "separator": "|", "weight_separator": ":"}
+    with pytest.raises(InputError, match=r"'vector' in .* holds lists"):
+        jobs.init(tmp_path / "log", "vector", config=tmp_path / "other.yaml")

@@ -82,6 +82,9 @@ class CrossSearch:
             name: np.array((ids.ids[ids.offsets[:-1]] if isinstance(ids, Bag) else ids)[: self._searched])
             for name, (ids, *_) in members.items()
         }
+        # In order of time, any feature would seem to determine the hour.
+        some = np.random.default_rng(1).permutation(self._searched)[:DETERMINING_ROWS]
+        self._shuffled = {name: ids[some] for name, ids in self._ids.items()}
         self._halves = np.random.default_rng(0).integers(2, size=self._searched, dtype=np.uint8)
         self._fit = LinearFit(self._labels, self._weights * (torch.arange(len(labels)) < self._searched))
         self._fit.columns += [Column(field, len(labels)) for field in fields]
@@ -145,7 +148,7 @@ class CrossSearch:
 
     def _determining(self, a: str, b: str) -> Names | None:
         for one, other in ((a, b), (b, a)):
-            ids, others = self._ids[one][:DETERMINING_ROWS], self._ids[other][:DETERMINING_ROWS]
+            ids, others = self._shuffled[one], self._shuffled[other]
             shares = np.bincount(others) / len(others)
             if unexplained(ids, others, self._members[one].kept) <= DETERMINED * (1 - shares @ shares):
                 return one, other

@@ -36,7 +36,7 @@ def judge(holdout: Holdout, champion: torch.Tensor | Metrics | None, settings: G
         )
 
     losses = losses_of(holdout.evaluated)
-    loss = losses.mean().item()
+    loss, before, after = losses.mean().item(), losses[: len(holdout.finished)], losses_of(holdout.finished)
 
     def verdict(passed: bool, reason: str) -> Verdict:
         return Verdict(passed=passed, reason=reason, metrics=own, champion_metrics=theirs)
@@ -50,7 +50,11 @@ def judge(holdout: Holdout, champion: torch.Tensor | Metrics | None, settings: G
             return verdict(False, f"its logloss of {loss:.4f} does not beat {name}'s {rival:.4f}")
     else:
         rival, name = theirs["logloss"] or 0.0, "the champion"
-        noise = _standard_error(losses - losses_of(champion)) if isinstance(champion, torch.Tensor) else 0
+        if isinstance(champion, torch.Tensor):
+            noise = _standard_error(losses - losses_of(champion))
+        else:
+            # With no rows to pair, the challenger's own two states show how far two models differ by chance.
+            noise = _standard_error(before - after) * sqrt(len(before) / len(losses))
         if loss - rival > settings.margin * rival + SURE * noise:
             return verdict(False, f"its logloss of {loss:.4f} is worse than {name}'s {rival:.4f}")
 
@@ -60,7 +64,7 @@ def judge(holdout: Holdout, champion: torch.Tensor | Metrics | None, settings: G
     # When the click rate shifts, both are off; keeping the one that is further off would not help.
     if _miscalibration(own) > max(allowed, _miscalibration(theirs)):
         return verdict(False, f"it predicts {own['calibration']:.2f} times the clicks that there were")
-    finished, before = losses_of(holdout.finished).mean().item(), losses[: len(holdout.finished)]
+    finished = after.mean().item()
     if not finished <= before.mean() * (1 + settings.margin) + SURE * _standard_error(before):
         return verdict(
             False, f"learning the holdout raised its logloss on it from {before.mean():.4f} to {finished:.4f}"

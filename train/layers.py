@@ -7,6 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import nn
 
+from clickcross.features.errors import InputError
+
 
 class Pace(NamedTuple):
     """How a model's embeddings learn: factors on the config's rate and L2, and the scale that they start at."""
@@ -72,6 +74,8 @@ def pairwise_products(embedded: torch.Tensor) -> torch.Tensor:
 
 def pair_places(field_names: Sequence[str], pairs: Sequence[Sequence[str]] | None) -> torch.Tensor:
     """[2, pairs]: the places of the fields of each listed pair, by default of every i<j."""
+    if len(field_names) < 2:
+        raise InputError("A product of fields needs at least two that are embedded.")
     if pairs is None:
         return torch.triu_indices(len(field_names), len(field_names), 1)
     return torch.tensor([[field_names.index(name) for name in pair] for pair in pairs]).T.contiguous()

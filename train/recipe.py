@@ -99,7 +99,10 @@ class TrainJob:
         return fingerprint([[group._replace(path="") for group in part.groups] for part in parts])
 
     def __call__(self, group: Group, device: torch.device) -> Outcome:
-        return Recipe(self, group, device).run()
+        # For a user's own model, which may draw random numbers as it trains.
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            torch.manual_seed(self.settings.seed + group.rank)
+            return Recipe(self, group, device).run()
 
 
 class Recipe:

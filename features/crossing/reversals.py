@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from clickcross.features.crossing.cells import values_in
-from clickcross.features.crossing.lift import most_shown
+from clickcross.features.crossing.lift import Z, most_shown
 
 VALUES_COMPARED = 12
 # The share of the groups, by their weight in the comparison, that must go against the pooled result.
@@ -27,12 +27,14 @@ class Reversal:
     # The first's click rate less the second's: pooled, and within the groups (Mantel-Haenszel).
     pooled: float
     adjusted: float
+    # Whether the difference within the groups is beyond chance. If not, the pooled lead still misleads.
+    certain: bool
 
     def __str__(self) -> str:
         return (
             f"{self.member} {self.ahead!r} leads {self.behind!r} by {self.pooled:.2%} overall, but trails it by "
             f"{-self.adjusted:.2%} within the {self.groups} groups of {' and '.join(self.within)}"
-        )
+        ) + ("" if self.certain else " (which may be chance)")
 
 
 def reversals(cells: pl.DataFrame, members: Sequence[str], min_support: int) -> list[Reversal]:
@@ -72,10 +74,18 @@ def reversals(cells: pl.DataFrame, members: Sequence[str], min_support: int) -> 
                 and np.average(within < 0, weights=weights) >= AGAINST
                 and pooled - adjusted >= error
             ):
+                rate = (clicks + other_clicks) / (shown + other_shown)
+                certain = bool(-adjusted > Z * np.sqrt(weights @ (rate * (1 - rate))) / weights.sum())
                 rest = [name for place, name in enumerate(members) if place != at]
                 found.append(
                     Reversal(
-                        members[at], *((a, b) if sign > 0 else (b, a)), rest, len(both), pooled, adjusted
+                        members[at],
+                        *((a, b) if sign > 0 else (b, a)),
+                        rest,
+                        len(both),
+                        pooled,
+                        adjusted,
+                        certain,
                     )
                 )
-    return sorted(found, key=lambda one: one.adjusted - one.pooled)[:MOST_REPORTED]
+    return sorted(found, key=lambda one: (not one.certain, one.adjusted - one.pooled))[:MOST_REPORTED]

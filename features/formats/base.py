@@ -69,6 +69,14 @@ class LogFile(ABC):
             raise InputError(f"{self.path} is empty.")
         return require_column(column, self.columns, self.where)
 
+    def require_plain(self, column: str) -> str:
+        """The same, for one that must hold a single value in each row."""
+        if pa.types.is_nested(self.schema.field(name := self.require(column)).type):
+            raise InputError(
+                f"The column {name!r} in {self.where} holds lists or records, not single values."
+            )
+        return name
+
     def parts(self) -> list[Part | None]:
         """None is the whole file."""
         return [None] if self.columns else []

@@ -31,8 +31,13 @@ BATCH_BYTES = 16 << 20
 # Ids used as keys would make a column of each.
 MAX_KEYS = 10_000
 
+
+class _Digits(str):
+    """A number as it was written."""
+
+
 _decode = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda name: None if name == "NaN" else name
+    parse_int=_Digits, parse_float=_Digits, parse_constant=lambda name: None if name == "NaN" else name
 ).decode
 
 
@@ -100,5 +105,15 @@ def _column(records: list[dict[str, Any]], key: str) -> pa.Array:
     cells = [record.get(key) for record in records]
     try:
         return pa.array(cells, pa.string())
-    except pa.ArrowTypeError:
-        return pa.array([cell if cell is None or type(cell) is str else as_json(cell) for cell in cells])
+    except (pa.ArrowTypeError, UnicodeEncodeError):
+        texts = (cell if cell is None or isinstance(cell, str) else _spelled(cell) for cell in cells)
+        # Half of an emoji, from a text cut short, is no reason to lose the row.
+        return pa.array([text and text.encode(errors="replace") for text in texts], pa.string())
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_json(key)}: {_spelled(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_spelled, value))}]"
+    return value if isinstance(value, _Digits) else as_json(value)

@@ -51,9 +51,10 @@ class Column:
             | self.spellings.reads_with[","]
             | self.spellings.says_missing
         )
-        self.is_numeric = bool(
-            self.impressions[~readable.to_numpy()].sum() <= MAX_UNREADABLE_SHARE / 2 * self.impressions.sum()
-            and not shapes.could_be_pairs(name, pl.Series(self.texts))
+        self.strays = ~readable.to_numpy()
+        self.stray_share = self.impressions[self.strays].sum() / max(self.impressions.sum(), 1)
+        self.is_numeric = self.stray_share <= MAX_UNREADABLE_SHARE and not shapes.could_be_pairs(
+            name, pl.Series(self.texts)
         )
 
 
@@ -75,7 +76,7 @@ def _judge(column: Column, stamps: pa.Table, timezone: str, decimal: Mark | None
     if column.counts.num_rows == 1:
         return Verdict(None, "constant" if len(texts) else "always empty")
     numbers, options = None, dict[str, Any]()
-    if column.is_numeric and not shapes.words_of(name) & shapes.ID_WORDS:
+    if column.is_numeric and not shapes.is_named_as_id(name):
         numbers, options = _numbers(column, decimal)
     if leak := leak_in(
         column.counts,
@@ -90,18 +91,39 @@ def _judge(column: Column, stamps: pa.Table, timezone: str, decimal: Mark | None
         finite = np.isfinite(numbers)
         if shapes.is_quantity(name, numbers[finite], impressions[finite]):
             return Verdict({"type": "bucket", **options}, described)
-    if not column.is_numeric:
-        if pa.types.is_struct(column.kind) or texts.str.contains(r'^\{.*": ?("[^-\d]|[\[{])').any():
-            return Verdict(None, "a nested record; source.sql can take columns from it")
-        if (listed := shapes.list_options(name, texts, impressions)) is not None:
-            return Verdict({"type": "id", **listed}, f"lists, {described}")
-        if (prose := shapes.text_options(name, texts)) is not None:
-            return Verdict({"type": "text", **prose}, described)
-        if len(texts) > shapes.FEW_VALUES and texts.str.contains(r"^-?[\d.,]+ ?(%|[a-zA-Z]{1,3})$").all():
-            return Verdict(None, f"numbers with a unit, such as {texts[0]!r}; source.sql can take it off")
+    if not column.is_numeric and (verdict := _by_spelling(column, described)):
+        return verdict
     if len(texts) >= 0.995 * rows > 100:
         return Verdict(None, "a different value in every row")
     return Verdict({"type": "id"}, described)
+
+
+def _by_spelling(column: Column, described: str) -> Verdict | None:
+    """Of a column that is not numbers. None leaves it an id."""
+    name, texts, impressions = column.name, pl.Series(column.texts), column.impressions
+    if pa.types.is_struct(column.kind) or texts.str.contains(r'^\{.*": ?("[^-\d]|[\[{])').any():
+        return Verdict(None, "a nested record; source.sql can take columns from it")
+    if texts.str.contains(r"^\[\s*\"?-?\d*\.\d+(e-?\d+)?\"?[,\s]").mean() > 0.5:  # type: ignore[operator]
+        return Verdict(None, "a vector of floats")
+    if (listed := shapes.list_options(name, texts, impressions)) is not None:
+        return Verdict({"type": "id", **listed}, f"lists, {described}")
+    if (prose := shapes.text_options(name, texts)) is not None:
+        return Verdict({"type": "text", **prose}, described)
+    if len(texts) > shapes.FEW_VALUES and texts.str.contains(r"^-?[\d.,]+ ?(%|[a-zA-Z]{1,3})$").all():
+        return Verdict(None, f"numbers with a unit, such as {texts[0]!r}; source.sql can take it off")
+    fractions = texts.str.contains(r"^-?\d+[.,]\d+$").sum() > shapes.FEW_VALUES
+    if (
+        column.strays.any()
+        and column.stray_share < 0.5
+        and not shapes.is_named_as_id(name)
+        and (fractions or shapes.is_named(name, shapes.QUANTITY_WORDS))
+        and len(texts) > shapes.FEW_VALUES
+    ):
+        stray = texts[int((impressions * column.strays).argmax())]
+        return Verdict(
+            None, f"numbers, but {column.stray_share:.0%} is text such as {stray!r}; source.sql can clean it"
+        )
+    return None
 
 
 def _numbers(column: Column, decimal: Mark | None) -> tuple[np.ndarray, dict[str, Any]]:
@@ -130,5 +152,5 @@ def _tells_the_time(column: Column, stamps: pa.Table, timezone: str) -> str | No
     if days[0] != UNDATED:
         same = (times.dt.convert_time_zone(timezone).dt.date() == days).sum()
         return "repeats the time; {type: time} gives its hour or weekday" if same >= 0.9 * len(days) else None
-    is_time = shapes.words_of(column.name) & TIME_WORDS and not times.null_count()
+    is_time = shapes.is_named(column.name, TIME_WORDS) and not times.null_count()
     return "looks like a time; if it is the impression's, pass it as --time" if is_time else None

@@ -27,13 +27,14 @@ def leak_in(counts: pa.Table, numbers: np.ndarray | None) -> str | None:
     # An outcome such as a like: any value but the usual one. One keen value among others is no sign.
     usual = impressions.argmax()
     rows, clicked = impressions.sum() - impressions[usual], clicks.sum() - clicks[usual]
-    if 5 * EVIDENCE <= rows < impressions[usual] and clicked >= max(0.8, 1 - (1 - rate) / 3) * rows:
+    enough = 5 * EVIDENCE if clicked < clicks.sum() / 2 else EVIDENCE
+    if enough <= rows < impressions[usual] and clicked >= max(0.8, 1 - (1 - rate) / 3) * rows:
         return "its rare values nearly always come with a click"
     # Or such as watch time: past some value, nearly every row is a click.
     if numbers is not None and len(impressions) > FEW_VALUES:
         descending = np.argsort(-numbers)[: np.isfinite(numbers).sum()]
         rows_above, clicks_above = impressions[descending].cumsum(), clicks[descending].cumsum()
-        enough = rows_above >= max(5 * EVIDENCE, 0.002 * impressions.sum())
-        if (enough & (clicks_above >= max(0.9, 1 - (1 - rate) / 5) * rows_above)).any():
+        backed = rows_above >= max(5 * EVIDENCE, 0.002 * impressions.sum())
+        if (backed & (clicks_above >= max(0.9, 1 - (1 - rate) / 5) * rows_above)).any():
             return "its high values nearly always come with a click"
     return None

@@ -9,7 +9,7 @@ import polars as pl
 ID_WORDS = {"id", "ids", "uid", "uuid", "code", "zip", "type", "category", "key", "hash", "version"}
 QUANTITY_WORDS = {
     *("age", "amount", "bid", "cnt", "cost", "count", "days", "duration", "height", "length", "ms", "num"),
-    *("price", "rate", "ratio", "score", "seconds", "size", "total", "width"),
+    *("ctr", "price", "rate", "ratio", "score", "seconds", "size", "total", "width"),
 }
 LIST_WORDS = {"tag", "tags", "ids", "list", "genres", "categories", "interests", "keywords", "topics"}
 TEXT_WORDS = {"query", "title", "text", "description", "headline", "caption", "search"}
@@ -18,8 +18,18 @@ FEW_VALUES = 32
 WEIGHTED = r"^[^:]+:\s*-?[\d.,]+([eE][-+]?\d+)?$"
 
 
-def words_of(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def is_named(name: str, words: set[str]) -> bool:
+    return not words.isdisjoint(words_of(name))
+
+
+def is_named_as_id(name: str) -> bool:
+    """By its last word: category_id is an id, and category_price is not."""
+    last = "".join(words_of(name)[-1:])
+    return last in ID_WORDS or (last.endswith("id") and not re.search("bid|paid|valid|grid|^mid", last))
 
 
 def list_options(name: str, texts: pl.Series, impressions: np.ndarray) -> dict[str, Any] | None:
@@ -38,7 +48,7 @@ def list_options(name: str, texts: pl.Series, impressions: np.ndarray) -> dict[s
         # In a list the same values stand anywhere, unlike in "Paris, France" or "[10,100)".
         recurs = later.is_in(cells.list.first().str.strip_chars().implode()).mean() > 0.5  # type: ignore[operator]
         ragged = lengths.n_unique() > 2 and not items.str.contains(" ").any()
-        if words_of(name) & LIST_WORDS or recurs or ragged:
+        if is_named(name, LIST_WORDS) or recurs or ragged:
             return {"separator": separator}
     return None
 
@@ -47,12 +57,12 @@ def could_be_pairs(name: str, texts: pl.Series) -> bool:
     """Whether texts such as 39,68 are lists and not numbers. Decimals are equally long, or never end in 0."""
     fractions = texts.str.extract(r"^\d+,(\d+)$").drop_nulls()
     uneven = fractions.str.len_chars().n_unique() > 1 and fractions.str.ends_with("0").any()
-    return len(fractions) > 0 and bool(uneven or words_of(name) & LIST_WORDS)
+    return len(fractions) > 0 and bool(uneven or is_named(name, LIST_WORDS))
 
 
 def text_options(name: str, texts: pl.Series) -> dict[str, Any] | None:
     """Those of a `text` feature, if the cells are prose."""
-    named = bool(words_of(name) & TEXT_WORDS) and not words_of(name) & ID_WORDS
+    named = is_named(name, TEXT_WORDS) and not is_named_as_id(name)
     unspaced = np.mean(texts.str.count_matches(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]").to_numpy())
     words = np.mean(texts.str.count_matches(r"\S+").to_numpy())
     if len(texts) <= FEW_VALUES:
@@ -64,15 +74,15 @@ def text_options(name: str, texts: pl.Series) -> dict[str, Any] | None:
 
 def is_quantity(name: str, numbers: np.ndarray, impressions: np.ndarray) -> bool:
     """From the column's finite numbers."""
-    words, ascending = words_of(name), np.argsort(numbers)
+    ascending = np.argsort(numbers)
     numbers, impressions = numbers[ascending], impressions[ascending]
-    if words & ID_WORDS or (numbers != np.floor(numbers)).any():
-        return not words & ID_WORDS
+    if (numbers != np.floor(numbers)).any():
+        return True
     # Beyond 2^53 a number has lost digits, which only an id would mind.
     if len(numbers) <= FEW_VALUES or np.abs(numbers).max() > 2**53:
         return False
-    return bool(words & QUANTITY_WORDS) or (
-        _frequency_is_smooth(numbers, impressions) and not _is_flat(numbers)
+    return is_named(name, QUANTITY_WORDS) or (
+        _frequency_is_smooth(numbers, impressions) and not _is_flat(numbers, impressions)
     )
 
 
@@ -83,7 +93,10 @@ def _frequency_is_smooth(numbers: np.ndarray, impressions: np.ndarray) -> bool:
     return bool(surprise.sum() <= max(4, 0.01 * len(numbers)))
 
 
-def _is_flat(numbers: np.ndarray) -> bool:
-    """Serial numbers and hashes fill their range evenly, and there are many of them."""
+def _is_flat(numbers: np.ndarray, impressions: np.ndarray) -> bool:
+    """Serial numbers and hashes fill their range evenly: there are many of them, or each is as common as the next."""
     low, middle, high = np.quantile(numbers, [0.01, 0.5, 0.99])
-    return bool(len(numbers) > 200 and abs((middle - low) / (high - low) - 0.5) < 0.15)
+    is_even = len(numbers) > 200 or impressions.max() < 1.5 * np.median(impressions) + 4 * np.sqrt(
+        impressions.mean()
+    )
+    return bool(is_even and abs((middle - low) / (high - low) - 0.5) < 0.15)
