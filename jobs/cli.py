@@ -1,19 +1,31 @@
 """The command line. Each command calls one function of `clickcross.jobs`."""
 
-import sys
-from collections.abc import Callable
-from functools import wraps
 from importlib import metadata
-from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from clickcross import jobs
-from clickcross.jobs import cross_summaries, summaries
-from clickcross.jobs.terminal import execute, explained, narrated
+from clickcross.jobs import cli_analysis, summaries
+from clickcross.jobs.cli_options import (
+    DEFAULT_CONFIG,
+    Backend,
+    Bundle,
+    ConfigFile,
+    Date,
+    Day,
+    Full,
+    Json,
+    Model,
+    Overrides,
+    Promote,
+    Refit,
+    Workers,
+    configured,
+)
+from clickcross.jobs.terminal import execute
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -22,54 +34,7 @@ app = typer.Typer(
 days = typer.Typer(no_args_is_help=True, help="Check days, and settle one that is quarantined.")
 app.add_typer(days, name="days")
 
-crosses = typer.Typer(no_args_is_help=True, help="Look into a cross, and search for new ones.")
-app.add_typer(crosses, name="crosses")
-
-DEFAULT_CONFIG = Path("clickcross.yaml")
-
-ConfigFile = Annotated[Path, Option("--config", "-c", metavar="FILE", help="The config file.")]
-Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config value.")]
-Json = Annotated[bool, Option("--json", help="Print the result as one JSON document.")]
-Day = Annotated[str, Argument(metavar="YYYY-MM-DD")]
-Date = Annotated[str | None, Option(metavar="YYYY-MM-DD", help="The last day to use; by default the newest.")]
-Model = Annotated[str | None, Option(metavar="NAME", help="The model to train, in place of model.name.")]
-Workers = Annotated[
-    int | None, Option(metavar="N", help="Training processes, a GPU each where there are GPUs.")
-]
-Backend = Annotated[
-    str | None, Option(metavar="horovod|torch", help="How workers talk; Horovod if it is built.")
-]
-Full = Annotated[bool, Option("--full", help="Retrain from nothing, even where a warm start would do.")]
-Promote = Annotated[bool, Option(help="Make the model the champion if it passes the gate.")]
-Bundle = Annotated[str | None, Option(metavar="ID|DIR", help="A model or bundle.  [default: the champion]")]
-Refit = Annotated[bool, Option("--refit", help="Fit the bucket boundaries anew.")]
-
-
-def configured(group: typer.Typer, describe: Callable[[Any], str]) -> Callable[[Callable[..., Any]], None]:
-    """Registers a function of the loaded config as a command that also takes -c, --set and --json."""
-
-    def register(function: Callable[..., Any]) -> None:
-        @wraps(function)
-        def command(config: Path, overrides: list[str] | None, as_json: bool, **options: Any) -> None:
-            execute(lambda: function(jobs.load_config(config, overrides or ()), **options), describe, as_json)
-
-        shared = [
-            ("config", ConfigFile, DEFAULT_CONFIG),
-            ("overrides", Overrides, None),
-            ("as_json", Json, False),
-        ]
-        parameters = [
-            *list(signature(function).parameters.values())[1:],
-            *(
-                Parameter(name, Parameter.KEYWORD_ONLY, annotation=kind, default=default)
-                for name, kind, default in shared
-            ),
-        ]
-        command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        group.command()(command)
-
-    return register
+app.add_typer(cli_analysis.app)
 
 
 def _print_version(asked: bool) -> None:
@@ -290,88 +255,6 @@ def export(
 def _lazily(config: Path, overrides: list[str] | None) -> "jobs.Config | Path":
     """A bundle's folder needs no config file."""
     return jobs.load_config(config, overrides) if overrides else config
-
-
-@configured(app, summaries.compared)
-def compare(
-    config: "jobs.Config",
-    entries: Annotated[
-        list[str], Argument(metavar="MODEL|FILE...", help="Model names, all, or config files.")
-    ],
-    days: Annotated[int | None, Option(metavar="N", help="Backtest on each of the N newest days.")] = None,
-    date: Date = None,
-) -> Any:
-    """Train several models on the same rows, and show each one's gain beside its cost."""
-    return jobs.compare(entries, config, date=date, days=days)
-
-
-@app.command()
-def sql(
-    query: Annotated[
-        str | None, Argument(help="Without one, the tables and their columns are listed.")
-    ] = None,
-    file: Annotated[
-        Path | None, Option("--file", "-f", metavar="FILE", help="Read the query from a file.")
-    ] = None,
-    form: Annotated[Literal["table", "csv", "json"], Option("--format")] = "table",
-    warehouse: Annotated[Path | None, Option(metavar="DIR", help="In place of a config.")] = None,
-    config: ConfigFile = DEFAULT_CONFIG,
-    overrides: Overrides = None,
-    as_json: Json = False,
-) -> None:
-    """Query the warehouse's tables with DuckDB."""
-    from clickcross.jobs.query_output import write_rows
-
-    with explained(as_json), narrated():
-        if file and (query or not file.is_file()):
-            raise jobs.InputError(
-                "Give a query or --file, not both." if query else f"There is no file {file}."
-            )
-        text = file.read_text(encoding="utf-8-sig", errors="replace") if file else query
-        with jobs.sql_batches(
-            text, config, warehouse=warehouse, overrides=overrides or (), as_text=True
-        ) as batches:
-            write_rows(batches, "json" if as_json else form, sys.stdout)
-
-
-@configured(crosses, cross_summaries.shown)
-def show(
-    config: "jobs.Config",
-    cross: Annotated[
-        str, Argument(metavar="NAME|A,B", help="A configured cross, or any features or columns.")
-    ],
-    first: Annotated[
-        str | None, Option("--from", metavar="YYYY-MM-DD", help="By default the window's first day.")
-    ] = None,
-    last: Annotated[
-        str | None, Option("--to", metavar="YYYY-MM-DD", help="By default the newest day.")
-    ] = None,
-    where: Annotated[str | None, Option(metavar="SQL", help="A condition on the columns of events.")] = None,
-    min_support: Annotated[int, Option(metavar="N", min=1, help="The impressions that a cell needs.")] = 30,
-    top: Annotated[int, Option(metavar="N", min=1, help="How many cells to list.")] = 30,
-) -> Any:
-    """Show a cross's cells, their lift, reversals and collisions."""
-    return jobs.show_cross(
-        cross, config, first=first, last=last, where=where, min_support=min_support, top=top
-    )
-
-
-@configured(crosses, cross_summaries.suggested)
-def suggest(
-    config: "jobs.Config",
-    write: Annotated[bool, Option("--write", help="Add the winners to the config.")] = False,
-    most: Annotated[int, Option(metavar="N", help="The most crosses to suggest.")] = 8,
-    rows: Annotated[int, Option(metavar="N", help="About how many rows to search.")] = 1_000_000,
-    date: Date = None,
-) -> Any:
-    """Search for the crosses that lower held-out logloss."""
-    return jobs.suggest_crosses(config, date=date, rows=rows, most=most, write=write)
-
-
-@configured(app, summaries.reported)
-def report(config: "jobs.Config", out: Annotated[Path, Option(metavar="FILE")] = Path("report.html")) -> Any:
-    """Write one HTML page on the models, the data and the crosses."""
-    return jobs.report(config, out=out)
 
 
 @app.command()
