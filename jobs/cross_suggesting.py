@@ -24,10 +24,10 @@ from clickcross.features.errors import InputError
 from clickcross.features.progress import timed
 from clickcross.features.ragged import Bag
 from clickcross.features.track_record import load_records
-from clickcross.features.values import as_text, canonical_ids
 from clickcross.jobs.checking import Checker
 from clickcross.jobs.config import Config, ConfigLike, DateLike, as_date, load_config
 from clickcross.jobs.config_file import add_crosses
+from clickcross.jobs.judging import as_ids
 from clickcross.jobs.pipeline import ingest_span
 from clickcross.jobs.writing import leased
 from clickcross.train.batching import inputs_of
@@ -142,7 +142,7 @@ class _Sample:
             records = load_records(encoding, history[day])
             for part in events.sample(day, ceil(share * events.days[day].rows), columns):
                 read.append((part.labels, part.weights, part.orders))
-                users += [canonical_ids(as_text(part.raw.columns[user]))] if user else []
+                users += [as_ids(user, part.raw.columns[user])] if user else []
                 for own in spec.slices(len(part.labels)):
                     encoded.append(
                         encoding.encode(part.raw.sliced(own)._replace(history=records), spec.features)

@@ -41,14 +41,14 @@ def scored_events(
         records = load_records(model.encoding, history[day])
         for _, raw, labels, weights, _ in of_day:
             logits = model.logits(raw._replace(history=records))
-            ids = {name: _as_ids(name, raw.columns[name]) for name in columns}
+            ids = {name: as_ids(name, raw.columns[name]) for name in columns}
             parts.append(
                 Scores(logits, torch.tensor(labels, dtype=torch.float32), torch.tensor(weights), ids)
             )
     return Scores.joined(parts)
 
 
-def _as_ids(name: str, column: pa.Array) -> pa.Array:
+def as_ids(name: str, column: pa.Array) -> pa.Array:
     if pa.types.is_nested(column.type):
         raise InputError(f"The metrics cannot be grouped by {name!r}, which holds lists or maps.")
     return canonical_ids(as_text(column))

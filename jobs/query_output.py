@@ -14,7 +14,6 @@ import pyarrow as pa
 from clickcross.features.columns import distinct_names
 from clickcross.jobs.summaries import printable, table
 
-FORMATS = ("table", "csv", "json")
 TABLE_ROWS = 1000
 # A spreadsheet would run a cell that begins so.
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
