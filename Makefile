@@ -10,16 +10,13 @@ LAYOUT := pyproject.toml setup.py constraints.txt $(shell find dags etl features
 .PHONY: demo airflow test lint format benchmark java
 
 demo: java .venv/.core
-	$(BIN)/clickcross install jars
 	$(BIN)/clickcross demo
 	@echo "To have clickcross on your PATH, first: source $(BIN)/activate"
 
 airflow: java .venv/.dev
-	$(BIN)/clickcross install jars
 	$(BIN)/python examples/local_airflow.py
 
 test: java lint .venv/.horovod
-	$(BIN)/clickcross install jars
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
@@ -50,7 +47,7 @@ $(BIN)/uv:
 	@touch $@
 
 .venv/.dev: .venv/.core
-	$(INSTALL) $(EDITABLE) ".[dev,airflow,horovod]"
+	$(INSTALL) $(EDITABLE) ".[dev,airflow,horovod,s3]"
 	@touch $@
 
 .venv/.horovod: constraints.txt | .venv/.dev

@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from functools import reduce
-from itertools import combinations
-from pathlib import Path
+from itertools import combinations, pairwise
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 COUNTS = [f"I{number}" for number in range(1, 14)]
 IDS = [f"C{number}" for number in range(1, 27)]
@@ -24,21 +22,14 @@ CHUNK_ROWS = 250_000
 FIRST_DAY = datetime(2026, 1, 5, tzinfo=UTC)
 
 
-def write_logs(
-    path: Path, rows: int, days: int = 4, seed: int = 0, crosses: Sequence[tuple[str, ...]] = CROSSES
-) -> None:
-    chunks = _chunks(rows, days, seed, crosses)
-    first = next(chunks)
-    with pq.ParquetWriter(path, first.schema) as writer:
-        writer.write_table(first)
-        for chunk in chunks:
-            writer.write_table(chunk)
-
-
-def _chunks(rows: int, days: int, seed: int, crosses: Sequence[tuple[str, ...]]) -> Iterator[pa.Table]:
+def chunks(
+    rows: int, days: int, seed: int, crosses: Sequence[tuple[str, ...]] = CROSSES
+) -> Iterator[pa.Table]:
+    """In order of time. No chunk spans two days."""
     rng = np.random.default_rng(seed)
-    for start in range(0, rows, CHUNK_ROWS):
-        size = min(CHUNK_ROWS, rows - start)
+    midnights = [-(-rows * day // days) for day in range(days + 1)]
+    for start, stop in pairwise(sorted({*midnights, *range(0, rows, CHUNK_ROWS)})):
+        size = stop - start
         columns, keys, logit = {}, {}, np.full(size, -1.45)
         for salt, name in enumerate(COUNTS):
             counts = rng.lognormal(0.5 + salt / 3, 1.5, size).astype(np.int64)

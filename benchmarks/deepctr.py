@@ -3,6 +3,8 @@
 import contextlib
 import sys
 import time
+from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,14 +14,23 @@ import torch
 from deltalake import DeltaTable
 from sklearn.metrics import roc_auc_score
 
+from benchmarks.measuring import seconds_of
+from benchmarks.petastorm_loaders import loader
 from clickcross.jobs import Scorer
 
 
-def _build(name: str, wide: list[Any], deep: list[Any], hidden: list[int]) -> Any:
+def _build(
+    name: str, sizes: dict[str, int], hidden: Sequence[int] = (400, 400, 400), bf16: bool = False
+) -> Any:
+    # Importing the package would ask the network for its newest version.
+    sys.modules["deepctr_torch.utils"] = SimpleNamespace(check_version=lambda version: None)
     from deepctr_torch import models
+    from deepctr_torch.inputs import SparseFeat
 
+    wide = [SparseFeat(field, size, 16) for field, size in sizes.items()]
+    deep = [field for field in wide if "_x_" not in field.name]
     sized = {"dnn_hidden_units": hidden}
-    return {
+    model = {
         "lr": lambda: models.WDL(wide, []),
         "fm": lambda: models.DeepFM(wide, deep, dnn_hidden_units=()),
         "wide_deep": lambda: models.WDL(wide, deep, **sized),
@@ -30,43 +41,74 @@ def _build(name: str, wide: list[Any], deep: list[Any], hidden: list[int]) -> An
         "opnn": lambda: models.PNN(deep, use_inner=False, use_outter=True, kernel_type="vec", **sized),
         "xdeepfm": lambda: models.xDeepFM(wide, deep, cin_layer_size=(16, 16), cin_split_half=False, **sized),
     }[name]()
-
-
-def train(name: str, features: Path, bundle: Path, bf16: bool) -> dict[str, object]:
-    """Takes the sizes, the batch and the holdout from our bundle, so that both sides do the same work."""
-    # Importing the package would ask the network for its newest version.
-    sys.modules["deepctr_torch.utils"] = SimpleNamespace(check_version=lambda version: None)
-    from deepctr_torch.inputs import SparseFeat
-
-    ours = Scorer(bundle)
-    model_settings, spec = ours.manifest.config["model"], ours.encoding.spec
-    fields = {
-        name: SparseFeat(name, size, model_settings["embedding_dim"])
-        for name, size in ours.encoding.sizes.items()
-    }
-    table = DeltaTable(features).to_pyarrow_table(engine="datafusion", columns=[*fields, "_label", "_order"])
-    held_out, labels = table["_order"].to_numpy() >= ours.manifest.cut["holdout"], table["_label"].to_numpy()
-
-    def inputs(rows: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: table[name].to_numpy()[rows] for name in fields}
-
-    model = _build(
-        name, list(fields.values()), [fields[one] for one in spec.features], model_settings["hidden"]
-    )
-    if bf16:
-        model.dnn.forward = _in_bf16(model.dnn.forward)
+    for part in ("dnn", "crossnet", "cin"):
+        if bf16 and hasattr(model, part):
+            getattr(model, part).forward = _in_bf16(getattr(model, part).forward)
     # The optimizer of its own Criteo example, and faster than its Adam.
     model.compile("adagrad", "binary_crossentropy")
-    rows, batch_size = inputs(~held_out), ours.manifest.outcome.batch_size
-    started = time.perf_counter()
-    with contextlib.redirect_stdout(sys.stderr):
-        model.fit(rows, labels[~held_out].astype(np.float32), batch_size=batch_size, epochs=1, verbose=0)
-    seconds = time.perf_counter() - started
-    return {
-        "rows_per_second": (~held_out).sum() / seconds,
-        "auc": roc_auc_score(labels[held_out], model.predict(inputs(held_out), batch_size)),
-        "precision": "bf16" if bf16 else "fp32",
-    }
+    return model
+
+
+def encoded(bundle: Path) -> tuple[Scorer, dict[str, np.ndarray], np.ndarray, np.ndarray]:
+    """A bundle, and from its warehouse: the ids, the labels, and which rows it held out."""
+    ours = Scorer(bundle)
+    columns = [*ours.encoding.sizes, "_label", "_order"]
+    table = DeltaTable(bundle.parents[1] / "features").to_pyarrow_table(engine="datafusion", columns=columns)
+    ids = {name: table[name].to_numpy() for name in ours.encoding.sizes}
+    return ours, ids, table["_label"].to_numpy(), table["_order"].to_numpy() >= ours.manifest.cut["holdout"]
+
+
+def train(name: str, bundle: Path, bf16: bool = False, steps: int | None = None) -> dict[str, object]:
+    """On our bundle's sizes, batch and holdout. With `steps`, it is only timed, after two to warm up."""
+    ours, ids, labels, held_out = encoded(bundle)
+    model = _build(name, ours.encoding.sizes, ours.manifest.config["model"]["hidden"], bf16)
+    batch_size, rows = ours.manifest.outcome.batch_size, np.flatnonzero(~held_out)
+    for own in [rows[: 2 * batch_size], rows[-steps * batch_size :]] if steps else [rows]:
+        inputs, started = {field: column[own] for field, column in ids.items()}, time.perf_counter()
+        with contextlib.redirect_stdout(sys.stderr):
+            model.fit(inputs, labels[own].astype(np.float32), batch_size=batch_size, epochs=1, verbose=0)
+    result = {"rows_per_second": len(own) / (time.perf_counter() - started)}
+    if not steps:
+        predicted = model.predict({field: column[held_out] for field, column in ids.items()}, batch_size)
+        result["auc"] = roc_auc_score(labels[held_out], predicted)
+    return result
+
+
+def train_from_petastorm(features: Path, sizes: dict[str, int], holdout_from_ms: int) -> float:
+    """Wide&Deep, with the step of its own `fit`, which takes no loader. Returns the holdout's AUC."""
+    model, held_out = _build("wide_deep", sizes), []
+    with loader("DataLoader", features, ["label", "time_ms", *sizes], 4096) as batches:
+        for batch in batches:
+            rows = torch.stack([batch[name] for name in [*model.feature_index, "label"]], 1).float()
+            is_new = batch["time_ms"] >= holdout_from_ms
+            held_out.append(rows[is_new])
+            if len(rows := rows[~is_new]):
+                model.optim.zero_grad()
+                loss = model.loss_func(model(rows[:, :-1]).view(-1), rows[:, -1], reduction="sum")
+                (loss + model.get_regularization_loss()).backward()
+                model.optim.step()
+    rows = torch.cat(held_out)
+    with torch.no_grad():
+        return roc_auc_score(
+            rows[:, -1], torch.cat([model.eval()(part[:, :-1]) for part in rows.split(4096)])
+        )
+
+
+@torch.inference_mode()
+def latency(bundle: Path, rows: int) -> float:
+    """Of the forward pass alone, on a tensor of ids."""
+    ours, ids, _, _ = encoded(bundle)
+    model = _build("wide_deep", ours.encoding.sizes).eval()
+    matrix = np.stack([ids[name][: 100 * rows] for name in model.feature_index], 1)
+    requests = cycle(torch.tensor(matrix).float().split(rows))
+    return seconds_of(lambda: model(next(requests)), 300)
+
+
+def matrix_rate() -> float:
+    """FLOP/s in fp32, on a product of the size of an MLP's first layer: the better of torch's two libraries."""
+    x, weight = torch.randn(4096, 624), torch.randn(400, 624)
+    ways = [lambda: x @ weight.T, lambda: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")]
+    return 2 * x.numel() * len(weight) / min(seconds_of(way, 41) for way in ways)
 
 
 def _in_bf16(forward: torch.nn.Module) -> object:

@@ -5,7 +5,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks.compare import measure
+from benchmarks.measuring import measure
+from benchmarks.projects import sections, write_project
 
 MODELS = ["lr", "fm", "wide_deep", "deepfm", "dcn", "ipnn", "opnn", "dcn_v2", "xdeepfm"]
 # The peer's default, on both sides.
@@ -26,12 +27,12 @@ def main() -> None:
     lines = []
     with tempfile.TemporaryDirectory(prefix="clickcross-benchmark-") as scratch:
         folder = (options.keep or Path(scratch)) / f"{options.rows}-{options.seed}"
-        if not folder.exists():
-            measure("ours.prepare", folder, options.rows, options.seed, False)
+        config = write_project(folder, options.rows, options.seed, sections(crosses=False))
+        measure("ours.prepare", config)
         for name in options.models:
-            ours, kept = measure("ours.one_pass", folder, name, HIDDEN, KERNEL), folder / f"{name}.json"
+            ours, kept = measure("ours.train", config, name, HIDDEN, KERNEL), folder / f"{name}.json"
             if not kept.exists():
-                peer = measure("deepctr.train", name, folder / "warehouse/features", ours["bundle"], False)
+                peer = measure("deepctr.train", name, ours["bundle"])
                 kept.write_text(json.dumps(peer))
             lines.append(f"| `{name}` | {ours['auc']:.4f} | {json.loads(kept.read_text())['auc']:.4f} |")
     print("", "| model | clickcross | DeepCTR-Torch |", "|---|---|---|", *lines, sep="\n")

@@ -11,14 +11,15 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.criteo_like import COUNTS, IDS, write_logs
+from benchmarks.criteo_like import COUNTS, IDS, chunks
+from benchmarks.projects import write_tables
 from clickcross import jobs
 
 CROSSES = [("C2", "C14"), ("C6", "C17"), ("C22", "I1"), ("C9", "C20", "C23")]
 
 
 def write_project(folder: Path, rows: int, seed: int, crosses: Sequence[tuple[str, ...]]) -> Path:
-    write_logs(folder / "logs.parquet", rows, seed=seed, crosses=crosses)
+    write_tables(folder / "logs.parquet", chunks(rows, 4, seed, crosses))
     features = {name: {"type": "bucket"} for name in COUNTS} | {name: {"type": "id"} for name in IDS}
     config = {"source": {"path": "logs.parquet", "label": "label", "time": "time_ms"}, "features": features}
     (folder / "clickcross.yaml").write_text(yaml.safe_dump(config, sort_keys=False))

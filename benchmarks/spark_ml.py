@@ -1,6 +1,7 @@
-"""The peer of `clickcross features`: the same grouping, buckets and crosses in Spark ML, Delta to Delta."""
+"""The peers of `ingest` and `features`: Spark's own read and Delta write, and the same features in Spark ML."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -10,39 +11,69 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as f
 
 from benchmarks.criteo_like import BUCKETS, COUNTS, CROSS_BUCKETS, CROSSES, IDS, MIN_COUNT
-from clickcross.etl.jars import delta_jars
+from benchmarks.delta_jars import DELTA_SETTINGS, delta_class_path
+
+# What makes Spark ML faster than its defaults do.
+TUNED = {
+    "spark.sql.shuffle.partitions": 2 * (os.cpu_count() or 1),
+    "spark.databricks.delta.stats.collect": False,
+    "spark.sql.maxConcurrentOutputFileWriters": 32,
+}
+
+
+def ingest(warm_up: Path, logs: Path, out: Path) -> float:
+    spark = _session({})
+    for own in (warm_up, logs):
+        started = time.perf_counter()
+        read_logs(spark, own).write.format("delta").partitionBy("dt").save(str(out / own.parent.name))
+    return time.perf_counter() - started
 
 
 def features(warm_up: Path, events: Path, out: Path) -> dict[str, float]:
-    spark = _session()
-    _build(spark, warm_up, out / "warm-up")
-    started = time.perf_counter()
-    kept = _build(spark, events, out / "features")
-    return {"seconds": time.perf_counter() - started, "kept_values": kept}
+    spark = _session(TUNED)
+    for own in (warm_up, events):
+        started = time.perf_counter()
+        encoded, sizes = _encoded(spark, spark.read.format("delta").load(str(own)))
+        encoded.write.format("delta").partitionBy("dt").mode("overwrite").save(str(out))
+    return {"seconds": time.perf_counter() - started, "kept_values": sum(sizes[name] - 1 for name in IDS)}
 
 
-def _session() -> SparkSession:
-    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
-    settings = {
-        "spark.driver.memory": "10g",
-        "spark.driver.maxResultSize": "0",
-        "spark.driver.extraJavaOptions": "-XX:+UseParallelGC",
-        "spark.driver.extraClassPath": os.pathsep.join(map(str, delta_jars())),
-        "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
-        "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
-        "spark.sql.shuffle.partitions": 2 * (os.cpu_count() or 1),
-        "spark.databricks.delta.snapshotPartitions": 1,
-        "spark.databricks.delta.stats.collect": False,
-        "spark.sql.maxConcurrentOutputFileWriters": 32,
-        "spark.ui.enabled": False,
-        "spark.ui.showConsoleProgress": False,
-        "spark.log.level": "ERROR",
-    }
+def features_of_logs(logs: Path, out: Path) -> dict[str, int]:
+    """Straight from the logs to Parquet for Petastorm. Returns each field's number of ids."""
+    spark = _session(TUNED | {"spark.hadoop.parquet.block.row.count.limit": 32_768})
+    encoded, sizes = _encoded(
+        spark, read_logs(spark, logs).withColumnsRenamed({"label": "_label", "time_ms": "_time"})
+    )
+    encoded.drop("dt").withColumnsRenamed({"_label": "label", "_time": "time_ms"}).write.parquet(str(out))
+    return sizes
+
+
+def read_logs(spark: SparkSession, logs: Path) -> DataFrame:
+    rows = (
+        spark.read.csv(str(logs), header=True) if any(logs.glob("*.csv*")) else spark.read.parquet(str(logs))
+    )
+    return rows.withColumn("dt", f.to_date(f.timestamp_millis(f.col("time_ms").cast("long"))))
+
+
+def _session(tuning: dict[str, object]) -> SparkSession:
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+    settings = (
+        DELTA_SETTINGS
+        | tuning
+        | {
+            "spark.driver.memory": "10g",
+            "spark.driver.maxResultSize": "0",
+            "spark.driver.extraJavaOptions": "-XX:+UseParallelGC",
+            "spark.driver.extraClassPath": delta_class_path(),
+            "spark.ui.enabled": False,
+            "spark.ui.showConsoleProgress": False,
+            "spark.log.level": "ERROR",
+        }
+    )
     return SparkSession.builder.master("local[*]").config(map=settings).getOrCreate()
 
 
-def _build(spark: SparkSession, events: Path, out: Path) -> int:
-    rows = spark.read.format("delta").load(str(events))
+def _encoded(spark: SparkSession, rows: DataFrame) -> tuple[DataFrame, dict[str, int]]:
     rows = rows.withColumns({name: f.col(name).cast("double") for name in COUNTS})
     buckets = QuantileDiscretizer(
         inputCols=COUNTS,
@@ -56,9 +87,12 @@ def _build(spark: SparkSession, events: Path, out: Path) -> int:
     ids = [f.coalesce(f"{name}_id", f.lit(BUCKETS)).cast("int").alias(name) for name in COUNTS]
     ids += [f.col(f"{name}_id").cast("int").alias(name) for name in IDS]
     crosses = {f"{a}_x_{b}": f.pmod(f.hash(a, b), f.lit(CROSS_BUCKETS)) for a, b in CROSSES}
-    encoded = encoded.select("dt", "_label", "_time", *ids).withColumns(crosses)
-    encoded.write.format("delta").partitionBy("dt").mode("overwrite").save(str(out))
-    return sum(map(len, vocabularies))
+    sizes = dict.fromkeys(COUNTS, BUCKETS + 1) | {
+        name: len(own) + 1 for name, own in zip(IDS, vocabularies, strict=True)
+    }
+    return encoded.select("dt", "_label", "_time", *ids).withColumns(crosses), sizes | dict.fromkeys(
+        crosses, CROSS_BUCKETS
+    )
 
 
 def _vocabularies(rows: DataFrame) -> list[list[str]]:

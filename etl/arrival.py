@@ -38,4 +38,4 @@ class Arrival(Settings):
         return [self.marker.replace(DATE_FIELD, spelled) for spelled in dates] if self.marker else []
 
     def _markers(self, file: SourceFile) -> list[Path]:
-        return [folder / name for folder in file.path.parents[:3] for name in self._marker_names(file)]
+        return [folder / name for folder in list(file.path.parents)[:3] for name in self._marker_names(file)]

@@ -4,16 +4,17 @@ import json
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from math import ceil
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from clickcross.etl import spark
 from clickcross.etl.events import Events, read_raw
 from clickcross.etl.need import EVENTS_CHANGED, FORCED, FRESH, NOT_BUILT, Need
 from clickcross.etl.table import DataFile, Table
 from clickcross.etl.warehouse import Warehouse
+from clickcross.features.arrow_files import parquet_file, parquet_writer, read_footer
 from clickcross.features.columns import DAY, TIME
 from clickcross.features.counting import COUNT_SCHEMA, count_feature, merge_counts, summarize
 from clickcross.features.health import ColumnSummary
@@ -55,11 +56,11 @@ class Counted(NamedTuple):
             raw, labels = read_raw(group, self.columns, self.feature.needs_time, range(from_order, NEWEST))
             yield from count_feature(self.spec, self.name, raw, labels)
 
-    def stored(self, paths: Iterable[str]) -> Iterator[pa.Table]:
+    def stored(self, paths: Iterable[Path]) -> Iterator[pa.Table]:
         """Its rows in these files of the `counts` table, where no row group mixes two columns."""
         labels = self.labels
         for path in paths:
-            with pq.ParquetFile(path) as file:
+            with parquet_file(path) as file:
                 for position in range(file.num_row_groups):
                     group = file.metadata.row_group(position)
                     if [group.column(at).statistics.min for at in (0, 1)] == labels:
@@ -126,7 +127,7 @@ class Counts:
         for day, paths in self._snapshot.paths(days).items():
             stored = dict[str, Any]()
             for path in paths if not self._outdated(day) else ():
-                stored |= json.loads(pq.read_metadata(path).metadata[SUMMARIES])
+                stored |= json.loads(read_footer(path).metadata[SUMMARIES])
             found[day] = {
                 name: ColumnSummary(*stored[key]) for name, key in self._keys.items() if key in stored
             }
@@ -157,7 +158,7 @@ class Counts:
 
 def _count_task(table: Table, task: CountTask) -> DataFile:
     path, rows, summaries, names = table.new_path(task.day), 0, {}, ["column", "counted_as"]
-    with pq.ParquetWriter(
+    with parquet_writer(
         table.path / path, FILE_SCHEMA, use_dictionary=names, write_statistics=names
     ) as writer:
         for counted in task.columns:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pydantic import Field
 
 from clickcross.etl import spark
@@ -18,6 +17,7 @@ from clickcross.etl.need import EVENTS_CHANGED, FORCED, FRESH, NOT_BUILT, Need
 from clickcross.etl.table import DataFile, Table
 from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
+from clickcross.features.arrow_files import read_parquet, write_parquet
 from clickcross.features.columns import DAY
 from clickcross.features.crossing.cells import COUNTS, capped, cells_of, merge_cells, value_columns
 from clickcross.features.encoding import Encoding
@@ -93,7 +93,7 @@ class CrossStats:
         if whole and entry["capped"]:
             return None
         columns = [*value_columns(len(self._spec.crosses[name].of)), *COUNTS]
-        return pl.DataFrame(pq.ParquetFile(self._warehouse.cross_stats.path / entry["file"]).read(columns))
+        return pl.DataFrame(read_parquet(self._warehouse.cross_stats.path / entry["file"], columns))
 
     @property
     def _built(self) -> dict[str, dict[str, Any]]:
@@ -203,5 +203,5 @@ def _cell_task(
     cells = merge_cells(event_cells(encoding, members, task.groups, stored, task.history), len(members))
     named = capped(cells, most).with_columns(**{NAME: pl.lit(task.name), MEMBERS: pl.lit(", ".join(members))})
     schema = _schema(len(members))
-    pq.write_table(named.select(schema.names).to_arrow().cast(schema), table.path / path)
+    write_parquet(table.path / path, named.select(schema.names).to_arrow().cast(schema))
     return DataFile(path, len(named)), len(cells) > most

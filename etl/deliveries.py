@@ -1,6 +1,5 @@
 """The record of the `events` table: which source files it holds, and what each gave to which day."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -87,7 +86,7 @@ class Delivery(Receipt):
     # Fingerprints of `Source.meaning`, and of all the settings that it was read with.
     meaning: str
     reading: str
-    # The version of each side table that it was joined with, and the record that it came with.
+    # The version of each side table that it was joined with, and the commit that it came with.
     tables: dict[str, str] = {}
     sequence: int = 0
     # Whether rows that made some of its own duplicates may have gone since.
@@ -142,27 +141,18 @@ class Deliveries(BaseModel):
     columns: dict[str, str] = {}
     # For readers that have no config.
     timezone: str = "UTC"
-    # The record is written before the job runs. The tasks leave this many receipts beside it.
-    receipts_due: int = 0
+    # How many commits have brought files.
+    sequence: int = 0
 
     @classmethod
     def of(cls, events: Snapshot) -> "Deliveries":
-        deliveries = cls.model_validate(events.record)
-        folder = events.table.record_path(events.sequence).with_suffix("")
-        for number in range(deliveries.receipts_due):
-            receipt = Receipt.model_validate(json.loads((folder / f"{number}.json").read_bytes()))
-            deliveries.files[receipt.name].add(receipt)
-        deliveries.receipts_due = 0
-        return deliveries
+        return cls.model_validate(events.record)
 
     def as_record(self) -> dict[str, Any]:
         """The days' fingerprints are there for `sql`, which has no time to work them out."""
-        days = (
-            {}
-            if self.receipts_due
-            else {"days": {name: day.fingerprint for name, day in self.days().items()}}
-        )
-        return self.model_dump(mode="json") | days
+        return self.model_dump(mode="json") | {
+            "days": {name: day.fingerprint for name, day in self.days().items()}
+        }
 
     def twins(self) -> list[list[str]]:
         """Each set of files that gave exactly the same rows."""

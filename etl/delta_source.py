@@ -10,10 +10,14 @@ from urllib.parse import unquote, urlparse
 
 import numpy as np
 import pyarrow as pa
-from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
 
+from clickcross.etl.table import open_delta
 from clickcross.features.errors import InputError
+from clickcross.features.files import (
+    is_url,
+    located,
+)
 from clickcross.features.fingerprint import fingerprint
 from clickcross.features.formats.base import Numbered, OnMalformed, Part, readable
 from clickcross.features.formats.columnar import Parquet
@@ -35,7 +39,7 @@ class DeltaSource:
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
-            self._delta = DeltaTable(path)
+            self._delta = open_delta(path)
             self._actions = pa.table(self._delta.get_add_actions())
         except DeltaError as error:
             raise InputError(f"The Delta table {path} cannot be read: {error}") from None
@@ -79,7 +83,8 @@ class DeltaSource:
         }
 
     def _located(self, uri: str) -> Path:
-        return self._path / unquote(urlparse(uri).path if uri.startswith("file:") else uri)
+        spelled = unquote(urlparse(uri).path if uri.startswith("file:") else uri)
+        return located(spelled) if is_url(spelled) else self._path / spelled
 
 
 @dataclass(frozen=True)

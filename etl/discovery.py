@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from clickcross.etl.delta_source import DeltaSource
 from clickcross.features.errors import InputError
+from clickcross.features.files import is_remote, is_url, located, store_of
 from clickcross.features.formats import open_log
 from clickcross.features.formats.base import LogFile
 from clickcross.features.formats.folders import day_of, folder_values
@@ -34,9 +35,10 @@ class SourceFile(NamedTuple):
     # From {date} in the path, or from a folder or partition such as dt=2026-03-02.
     day: date | None
     constants: dict[str, pa.Scalar]
-    # For a file of a Delta table: the table's name and the table, and the file's revision.
+    # For a file of a Delta table: the table's name and the table.
     table: str | None = None
     delta: DeltaSource | None = None
+    # Changes with its rows, where its size and time may not.
     revision: str = ""
 
     def open(self, source: Source, expected: Sequence[str]) -> LogFile:
@@ -48,6 +50,9 @@ class SourcePath:
     """A file, a folder, a Delta table or a glob, which may hold {date}."""
 
     def __init__(self, pattern: str, base: Path) -> None:
+        if is_url(pattern):
+            # Its files are named by their keys.
+            base, pattern = located("/".join(pattern.split("/")[:3])), "/".join(pattern.split("/")[3:]) or "."
         self.base = base
         self._pattern = os.path.normpath(Path(pattern).expanduser())
         literal = (base / self._pattern).exists()
@@ -66,10 +71,35 @@ class SourcePath:
         return self._regex.fullmatch(name) is not None
 
     def is_table(self, name: str | Path) -> bool:
-        return (self.base / name / "_delta_log").is_dir()
+        return (self.base / str(Path(name, "_delta_log"))).is_dir()
 
     def files(self, skip: Path | None = None) -> list[SourceFile]:
         """Sorted by name. `skip` is a folder to stay out of, such as the warehouse."""
+        found = self._objects(skip) if is_remote(self.base) else self._local_files(skip)
+        return sorted(found, key=lambda file: file.name)
+
+    def _objects(self, skip: Path | None) -> Iterator[SourceFile]:
+        """From one listing, since each question to S3 is a wait."""
+        wild = re.search(r"[*?]|\{date\}", self._pattern)
+        fixed = self._pattern[: wild.start()].rpartition("/")[0] if wild else self._pattern.removeprefix(".")
+        tables = {str(folder) for folder in Path(fixed, "_").parents if self.is_table(folder)}
+        listed = {} if tables else store_of(self.base).find(str(self.base / fixed), detail=True)
+        objects = {
+            key.partition("/")[2]: details
+            for key, details in listed.items()
+            if not (key.endswith("/") or f"s3://{key}".startswith(f"{skip}/"))
+        }
+        tables |= {name.partition("/_delta_log/")[0] for name in objects if "/_delta_log/" in name}
+        for name, details in objects.items():
+            is_log = self.covers(name) and not any(map(NOT_LOGS.search, Path(name).relative_to(fixed).parts))
+            if is_log and tables.isdisjoint(map(str, Path(name).parents)):
+                modified_ns = round(details["LastModified"].timestamp()) * 10**9
+                yield self._file(name, details["size"], modified_ns)._replace(revision=details["ETag"])
+        for table in tables:
+            yield from self._table_files(table)
+
+    def _local_files(self, skip: Path | None) -> Iterator[SourceFile]:
+        skip = None if skip and is_remote(skip) else skip
         # A table's partitions need not be folders, so no glob would find them.
         names = {str(folder) for folder in Path(self._pattern).parents if self.is_table(folder)}
         for spelling in () if names else ("*", "*/*/*") if self.is_dated else ("",):
@@ -79,7 +109,12 @@ class SourcePath:
                     # A table's folder also holds files that it has deleted.
                     tables = [str(folder) for folder in Path(found).parents if self.is_table(folder)]
                     names.update(tables or self._logs_at(found, skip, named=found == self._pattern))
-        return sorted((file for name in names for file in self._describe(name)), key=lambda file: file.name)
+        for name in names:
+            if self.is_table(name):
+                yield from self._table_files(name)
+            else:
+                status = (self.base / name).stat()
+                yield self._file(name, status.st_size, status.st_mtime_ns)
 
     def missing(self) -> InputError:
         return InputError(f"There is no log file at {self.base / self._pattern}.")
@@ -98,12 +133,11 @@ class SourcePath:
         children = (os.path.normpath(Path(name, child.name)) for child in path.iterdir())
         return [log for child in children for log in self._logs_at(child, skip)]
 
-    def _describe(self, name: str) -> Iterator[SourceFile]:
-        if not self.is_table(name):
-            status, constants = (self.base / name).stat(), folder_values(name)
-            day = self._day(name, constants)
-            yield SourceFile(name, self.base / name, status.st_size, status.st_mtime_ns, day, constants)
-            return
+    def _file(self, name: str, size: int, modified_ns: int) -> SourceFile:
+        constants = folder_values(name)
+        return SourceFile(name, self.base / name, size, modified_ns, self._day(name, constants), constants)
+
+    def _table_files(self, name: str) -> Iterator[SourceFile]:
         delta = DeltaSource(self.base / name)
         for path, size, modified_ns, partition, revision in delta.files():
             folders = (f"{key}={quote(str(value.as_py()), safe=' ')}" for key, value in partition.items())

@@ -12,12 +12,12 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from clickcross.etl import spark
 from clickcross.etl.ingest_plan import DueFile
 from clickcross.etl.ingest_task import Piece
 from clickcross.etl.table import Table
+from clickcross.features.arrow_files import parquet_file, parquet_writer, write_parquet
 from clickcross.features.columns import DAY, FILE, ROW, stored_name
 from clickcross.features.hashing import hash_texts
 from clickcross.features.rowgroups import RowGroup, row_groups
@@ -56,7 +56,9 @@ def deduplicated(
     totals, shards = sum(days, Counter[date]()), []
     for day, paths in events.snapshot().paths(map(str, totals)).items():
         held, own = row_groups(paths), date.fromisoformat(day)
-        folders = [Path(str(piece.skips)) for piece, rows in zip(pieces, days, strict=True) if own in rows]
+        folders = [
+            piece.skips for piece, rows in zip(pieces, days, strict=True) if piece.skips and own in rows
+        ]
         count = ceil((totals[own] + sum(group.rows for group in held)) / SHARD_ROWS)
         shards += [Shard(own, remainder, count, held, folders) for remainder in range(count)]
     spark.run_tasks("Finding duplicates", partial(_write_skips, str(source.unique), list(replaced)), shards)
@@ -65,10 +67,9 @@ def deduplicated(
 
 def _write_keys(source: Source, piece: Piece) -> Counter[date]:
     assert piece.skips
-    piece.skips.mkdir()
     column, days = piece.log.require(str(source.unique)), Counter[date]()
     reject = Rejections(piece.log.where, source, lambda text, reason: None)
-    with pq.ParquetWriter(piece.skips / KEYS_FILE, KEY_SCHEMA) as writer:
+    with parquet_writer(piece.skips / KEYS_FILE, KEY_SCHEMA) as writer:
         for batch, stamps in Stamper(piece.log, source, piece.name, piece.day).events(reject, piece.part):
             keys = pa.table([stamps[DAY], canonical_ids(batch[column]), stamps[ROW]], schema=KEY_SCHEMA)
             writer.write_table(keys)
@@ -88,7 +89,7 @@ def _write_skips(column: str, replaced: list[str], shard: Shard) -> None:
         read = read.filter(pc.invert(pc.is_in(read[FILE], pa.array(replaced, pa.string()))))
         parts.append(own(canonical_ids(read[stored_name(column)]), read[ROW], -1))
     for at, folder in enumerate(shard.folders):
-        with pq.ParquetFile(folder / KEYS_FILE) as file:
+        with parquet_file(folder / KEYS_FILE) as file:
             for position in range(file.num_row_groups):
                 days = file.metadata.row_group(position).column(0).statistics
                 if days and days.has_min_max and days.min <= shard.day <= days.max:
@@ -97,4 +98,4 @@ def _write_skips(column: str, replaced: list[str], shard: Shard) -> None:
                     parts.append(own(keys["id"].combine_chunks(), keys[ROW], at))
     repeats = pl.concat(parts).filter(~pl.col("id").is_first_distinct(), pl.col("folder") >= 0)
     for (at,), rows in repeats.group_by("folder"):
-        np.save(shard.folders[at] / f"{shard.day}-{shard.remainder}.npy", rows[ROW].to_numpy())
+        write_parquet(shard.folders[at] / f"{shard.day}-{shard.remainder}.skips", rows.select(ROW).to_arrow())

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from clickcross.etl import spark
 from clickcross.etl.events import Events, read_raw
@@ -17,6 +16,7 @@ from clickcross.etl.need import EVENTS_CHANGED, FORCED, FRESH, NOT_BUILT, Need
 from clickcross.etl.table import DataFile, Table
 from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
+from clickcross.features.arrow_files import parquet_writer
 from clickcross.features.columns import DAY, ENCODING, FILE, ORDER, ROW, STAMPS, WEIGHT, feature_columns
 from clickcross.features.encoding import Encoding
 from clickcross.features.ragged import BAG_TYPE
@@ -134,7 +134,7 @@ class Features:
 
 def _tasks(events: Events, days: list[str]) -> Iterator[EncodeTask]:
     for day, groups in events.row_groups(days).items():
-        share = min(MAX_TASK_ROWS, sum(events.days[day].rows for day in days) / (4 * spark.parallelism()))
+        share = min(MAX_TASK_ROWS, sum(events.days[day].rows for day in days) / spark.parallelism())
         start = rows = 0
         for end, group in enumerate(groups, 1):
             rows += group.rows
@@ -148,7 +148,7 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[st
     history, cut = load_records(encoding, job.history[task.day]), Counter[str]()
     integers = [field.name for field in job.schema if field.type in (pa.int32(), pa.int64())]
     bags = [f"{field.name}.list.element" for field in job.schema if field.type == BAG_TYPE]
-    with pq.ParquetWriter(
+    with parquet_writer(
         job.table.path / path,
         job.schema,
         use_dictionary=[FILE, ENCODING, WEIGHT, *(f"{bag}.weight" for bag in bags)],

@@ -1,21 +1,21 @@
-"""Committing to the `events` table: one Spark job, written by delta-spark, and what follows it."""
+"""Committing to the `events` table: the Spark jobs that write its files, and what follows the commit."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
-import numpy as np
 import pyarrow as pa
 
 from clickcross.etl import spark
 from clickcross.etl.deliveries import Deliveries, Delivery
+from clickcross.etl.event_files import rewritten
 from clickcross.etl.ingest_plan import DueFile, logs_of, merged_columns
-from clickcross.etl.ingest_task import REJECT_SCHEMA, IngestJob, Piece
-from clickcross.etl.table import APP_ID
+from clickcross.etl.ingest_task import REJECT_SCHEMA, IngestJob, Piece, events_schema
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import DAY, FILE, find_column
-from clickcross.features.errors import ClickcrossError
+from clickcross.features.columns import find_column
 from clickcross.features.source import Source
 from clickcross.features.values import text_type
+
+# Small files share a task, so that they make few Delta files. These are sizes as stored.
+TASKS, LEAST_TASK_BYTES, MOST_TASK_BYTES = 16, 2 << 20, 256 << 20
 
 
 def write_events(
@@ -26,15 +26,9 @@ def write_events(
     drop: Sequence[str] = (),
     retract: Sequence[Delivery] = (),
 ) -> Deliveries:
-    """One Spark job and one commit: adds the due files' rows, in place of their old ones and the dropped files'."""
-    from pyspark.sql.pandas.types import from_arrow_schema
-
-    session, events = spark.session(), warehouse.events
-    if Deliveries.of(events.snapshot()) != held:
-        raise ClickcrossError("A command that was killed has just committed to `events`. Run this one again.")
-    pieces = [piece for one in due for piece in one.pieces]
+    """One commit: adds the due files' rows, in place of their old ones and the dropped files'."""
     after = held.model_copy(deep=True)
-    after.columns, after.receipts_due = merged_columns(held.columns, logs_of(due)), len(pieces)
+    after.columns, after.sequence = merged_columns(held.columns, logs_of(due)), held.sequence + 1
     after.timezone = source.timezone if due else held.timezone
     drop = [*drop, *(delivery.name for delivery in retract)]
     after.files = {name: delivery for name, delivery in after.files.items() if name not in drop}
@@ -49,33 +43,26 @@ def write_events(
     emptied = {day for name in [*drop, *changed] if name in held.files for day in held.files[name].days}
     for delivery in after.files.values():
         delivery.orphaned |= not emptied.isdisjoint(delivery.duplicates)
-    sequence = events.next_sequence()
-    after.files |= {one.file.name: one.delivery.model_copy(update={"sequence": sequence}) for one in due}
+    after.files |= {
+        one.file.name: one.delivery.model_copy(update={"sequence": after.sequence}, deep=True) for one in due
+    }
     after.retracted = {name: was for name, was in after.retracted.items() if name not in after.files}
-    events.write_record(sequence, after.as_record())
 
-    receipts = events.record_path(sequence).with_suffix("")
-    job = IngestJob(source, pieces, _share_out(pieces), _job_columns(after, due), receipts, warehouse.rejects)
-    tasks = session.range(len(job.tasks), numPartitions=max(len(job.tasks), 1))
-    writer = tasks.mapInArrow(job, from_arrow_schema(job.schema)).write.format("delta").partitionBy(DAY)
-    writer = writer.options(txnAppId=APP_ID, txnVersion=sequence, mergeSchema=True)
-    # Statistics slow the write. These are the ones that let a re-delivery skip other files' data.
-    writer = writer.option("delta.dataSkippingStatsColumns", FILE)
-    names = [*drop, *(one.file.name for one in due)]
-    if held.files.keys() & names:
-        # In hex, no file name can be mistaken for SQL.
-        listed = ", ".join(f"string(X'{name.encode().hex()}')" for name in names)
-        writer = writer.mode("overwrite").option("replaceWhere", f"{FILE} IN ({listed})")
-    else:
-        writer = writer.mode("append")
-    try:
-        with spark.reporting("Ingesting"):
-            writer.save(str(events.path))
-    except ClickcrossError:
-        job.raise_input_error()
-        raise
-    if events.snapshot().sequence != sequence:
-        raise ClickcrossError(f"delta-spark skipped the write to {events.path}.")
+    events, job = (
+        warehouse.events,
+        IngestJob(source, _job_columns(after, due), warehouse.events, warehouse.rejects),
+    )
+    going, snapshot = held.files.keys() & {*drop, *(one.file.name for one in due)}, events.snapshot()
+    stored, days = snapshot.files(), sorted({day for name in going for day in held.files[name].days})
+    results = spark.run_tasks("Ingesting", job, _share_out([piece for one in due for piece in one.pieces]))
+    added, removed = rewritten(
+        events, snapshot.schema, [[path] for day in days for path in stored[day]], going
+    )
+    for receipts, files in results:
+        added += files
+        for receipt in receipts:
+            after.files[receipt.name].add(receipt)
+    events.commit(events_schema(job.columns), added, removed, after.as_record())
     return settled(warehouse)
 
 
@@ -88,12 +75,15 @@ def _job_columns(after: Deliveries, due: Sequence[DueFile]) -> pa.Schema:
     return pa.schema(types)
 
 
-def _share_out(pieces: list[Piece]) -> list[range]:
-    """Runs of neighbouring pieces of about equal size, so that many small files make few Delta files."""
-    sizes = np.array([piece.size + 1 for piece in pieces])
-    shares = np.linspace(0, sizes.sum(), 2 * spark.parallelism() + 1)
-    edges = sorted(set(np.searchsorted(sizes.cumsum() - sizes / 2, shares).tolist()))
-    return [range(start, end) for start, end in pairwise(edges)]
+def _share_out(pieces: list[Piece]) -> list[list[Piece]]:
+    """Runs of neighbouring pieces. They owe nothing to the cluster's size, so neither do the row groups."""
+    share = min(max(sum(piece.size for piece in pieces) / TASKS, LEAST_TASK_BYTES), MOST_TASK_BYTES)
+    tasks: list[list[Piece]] = []
+    for piece in pieces:
+        if not tasks or sum(one.size for one in tasks[-1]) + piece.size > share:
+            tasks.append([])
+        tasks[-1].append(piece)
+    return tasks
 
 
 def settled(warehouse: Warehouse) -> Deliveries:
@@ -103,10 +93,7 @@ def settled(warehouse: Warehouse) -> Deliveries:
     rejects = warehouse.rejects.snapshot()
     wanted = {file.path: file for delivery in held.files.values() for file in delivery.rejects}
     listed = set(rejects.files()[""])
-    if events.sequence and (wanted.keys() != listed or rejects.version < 0):
+    if events.record and (wanted.keys() != listed or rejects.version < 0):
         added = [file for path, file in wanted.items() if path not in listed]
         warehouse.rejects.commit(REJECT_SCHEMA, added, listed - wanted.keys())
-    if events.record.get("receipts_due"):
-        warehouse.events.write_record(events.sequence, held.as_record())
-        warehouse.events.forget_records_before(events.sequence)
     return held

@@ -1,6 +1,5 @@
 """The fit stage: merges the window's counts into an encoding, kept in the `vocabulary` table."""
 
-import shutil
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.feather as feather
 
 from clickcross.etl import spark
 from clickcross.etl.count import Counted, counted_features
@@ -18,9 +16,10 @@ from clickcross.etl.events import Events
 from clickcross.etl.table import DataFile, Record
 from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
+from clickcross.features.arrow_files import read_parquet, write_parquet
 from clickcross.features.counting import merge_counts, readable, without_clicks
 from clickcross.features.encoding import VOCABULARY_FILE, VOCABULARY_SCHEMA, Encoding
-from clickcross.features.files import atomically
+from clickcross.features.files import atomically, remove
 from clickcross.features.fingerprint import fingerprint
 from clickcross.features.rowgroups import RowGroup
 from clickcross.features.spec import Spec
@@ -37,7 +36,7 @@ class FitTask(NamedTuple):
 
 
 class FitInputs(NamedTuple):
-    count_files: list[str]
+    count_files: list[Path]
     # Where the holdout lies, for features that look at clicks.
     holdout_groups: list[RowGroup]
     holdout_from: int
@@ -93,7 +92,7 @@ def fit(
     added = []
     if encoding.id not in vocabulary.files():
         folder = warehouse.encoding_folder(encoding.id)
-        shutil.rmtree(folder, ignore_errors=True)
+        remove(folder)
         with atomically(folder) as draft:
             encoding.save(draft)
         added = [DataFile(f"{folder.name}/{VOCABULARY_FILE}", sum(map(len, encoding.vocabularies.values())))]
@@ -124,19 +123,12 @@ def _lasting_vocabularies(previous: Encoding, spec: Spec) -> dict[str, pa.Array]
 
 
 def _fitted(warehouse: Warehouse, features: dict[str, Counted], shared: FitInputs) -> dict[str, pa.Array]:
-    scratch = warehouse.vocabulary.path / "_fitting"
-    scratch.mkdir(parents=True, exist_ok=True)
-    try:
+    with warehouse.scratch() as scratch:
         tasks = [
-            FitTask(name, counted, scratch / f"{at}.arrow")
-            for at, (name, counted) in enumerate(features.items())
+            FitTask(name, counted, scratch / str(at)) for at, (name, counted) in enumerate(features.items())
         ]
         spark.run_tasks("Fitting", partial(_fit_task, shared), tasks)
-        return {
-            task.name: feather.read_table(task.out, memory_map=False)[0].combine_chunks() for task in tasks
-        }
-    finally:
-        shutil.rmtree(scratch)
+        return {task.name: read_parquet(task.out)[0].combine_chunks() for task in tasks}
 
 
 def _fit_task(shared: FitInputs, task: FitTask) -> None:
@@ -146,4 +138,6 @@ def _fit_task(shared: FitInputs, task: FitTask) -> None:
         held_out = task.counted.from_events(shared.holdout_groups, shared.holdout_from)
         parts = chain(parts, map(without_clicks, held_out))
     counts = readable(merge_counts(parts), f"the feature {task.name!r}")
-    feather.write_feather(pa.table({"value": feature.fit(counts)}), task.out, compression="uncompressed")
+    write_parquet(
+        task.out, pa.table({"value": feature.fit(counts)}), use_dictionary=False, compression="none"
+    )

@@ -22,7 +22,7 @@ from clickcross.features.track_record import save_table, tabulate
 
 class RecordTask(NamedTuple):
     counted: Counted
-    count_files: list[str]
+    count_files: list[Path]
     out: Path
 
 

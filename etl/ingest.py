@@ -1,13 +1,10 @@
 """Ingest: keeps the `events` table in step with the log files."""
 
 import logging
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from uuid import uuid4
 
 from clickcross.etl.deliveries import Deliveries
 from clickcross.etl.duplicates import deduplicated
@@ -30,7 +27,7 @@ from clickcross.features.errors import InputError, suggestion
 log = logging.getLogger(__name__)
 
 # A kill loses at most this much work.
-COMMIT_BYTES = 8 << 30
+COMMIT_BYTES = 64 << 30
 COMMIT_FILES = 1000
 
 
@@ -97,7 +94,7 @@ def _write_due(warehouse: Warehouse, logs: Logs, held: Deliveries, planned: list
         if not source.sql:
             require_columns(held, due, logs)
         for batch in _commit_batches(due) if due or not removed else [[]]:
-            with _scratch(warehouse) as scratch:
+            with warehouse.scratch() as scratch:
                 if source.sql:
                     batch = queried(batch, logs, warehouse.rejects, scratch)
                     require_columns(held, batch, logs)
@@ -112,17 +109,6 @@ def _write_due(warehouse: Warehouse, logs: Logs, held: Deliveries, planned: list
             ) from None
         raise
     return held
-
-
-@contextmanager
-def _scratch(warehouse: Warehouse) -> Iterator[Path]:
-    """Also clears what a killed ingest left."""
-    folder = warehouse.scratch / uuid4().hex
-    folder.mkdir(parents=True)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(warehouse.scratch, ignore_errors=True)
 
 
 def retract(warehouse: Warehouse, logs: Logs, patterns: Sequence[str]) -> list[str]:

@@ -1,13 +1,15 @@
-"""What ingest has to do, and every check that can be made before Spark starts."""
+"""What ingest has to do, and every check that can be made before it reads the rows."""
 
 import re
 from collections.abc import Sequence
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from clickcross.etl import spark
 from clickcross.etl.arrival import Arrival
 from clickcross.etl.deliveries import Deliveries, Delivery
 from clickcross.etl.discovery import SourceFile, SourcePath
@@ -24,6 +26,8 @@ from clickcross.features.source import Source
 from clickcross.features.values import text_type
 
 REMOVED = Need("stale", "its table has removed it")
+# Opening JSON Lines reads all of it, so tasks open the files that are larger than this.
+DRIVER_BYTES = 16 << 20
 
 
 class Logs(NamedTuple):
@@ -173,12 +177,19 @@ def pieces_of(file: SourceFile, log: LogFile) -> list[Piece]:
     ]
 
 
+def _opened(source: Source, names: Sequence[str], file: SourceFile) -> list[Piece]:
+    return pieces_of(file, file.open(source, names))
+
+
 def open_due(held: Deliveries, planned: Sequence[PlannedFile], logs: Logs) -> list[DueFile]:
-    due = []
-    for file in (file for file, need in planned if need.due and need != REMOVED):
+    files, due = [file for file, need in planned if need.due and need != REMOVED], []
+    opening = partial(_opened, logs.source, logs.names)
+    large = [file for file in files if file.size > DRIVER_BYTES and not file.delta]
+    pieces = dict(zip((file.name for file in large), spark.run_tasks("Opening", opening, large), strict=True))
+    for file in files:
         delivery = delivery_of(file, logs.source)
         delivery.tables = {name: side.version for name, side in logs.tables.on(file.day).items()}
-        due.append(DueFile(file, delivery, pieces_of(file, file.open(logs.source, logs.names))))
+        due.append(DueFile(file, delivery, pieces[file.name] if file.name in pieces else opening(file)))
     if not logs.source.header:
         others_stay = not logs.source.sql and held.files.keys() - {one.file.name for one in due}
         _require_same_width(logs_of(due), len(held.columns) if others_stay else 0)

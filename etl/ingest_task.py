@@ -1,6 +1,6 @@
-"""The Spark task of ingest: it reads log files into Arrow batches, for delta-spark to write."""
+"""The Spark task of ingest: it reads log files, and writes their rows as files for `events`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 from pathlib import Path
@@ -9,19 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from clickcross.etl.deliveries import Receipt, Tally
+from clickcross.etl.event_files import aligned, day_writer
 from clickcross.etl.table import DataFile, Table
-from clickcross.features.columns import DAY, LABEL, ORDER, ROW, TIME, WEIGHT, name_key, stored_name
-from clickcross.features.errors import InputError
-from clickcross.features.files import write_text
+from clickcross.features.arrow_files import (
+    read_parquet,
+    write_parquet,
+)
+from clickcross.features.columns import DAY, LABEL, ORDER, ROW, TIME, WEIGHT, stored_name
 from clickcross.features.fingerprint import row_digests
 from clickcross.features.formats.base import LogFile, Part
 from clickcross.features.hashing import absorb
 from clickcross.features.order import DRAW_BITS, NEWEST, UNDATED
 from clickcross.features.source import Source
 from clickcross.features.stamping import STAMP_SCHEMA, Rejections, Stamper
+from clickcross.features.threads import ahead
 
 REJECT_SCHEMA = pa.schema([("file", pa.string()), ("text", pa.string()), ("reason", pa.string())])
 REJECTS_A_FILE = 100_000
@@ -35,7 +38,7 @@ class Piece(NamedTuple):
     day: date | None
     size: int
     part: Part | None
-    # A folder of arrays of the numbers of its duplicate rows.
+    # A folder of files of the numbers of its duplicate rows.
     skips: Path | None = None
 
 
@@ -53,48 +56,35 @@ class RejectWriter:
     def flush(self) -> None:
         if self._waiting:
             path = self._table.new_path()
-            pq.write_table(pa.Table.from_pylist(self._waiting, REJECT_SCHEMA), self._table.path / path)
+            write_parquet(self._table.path / path, pa.Table.from_pylist(self._waiting, REJECT_SCHEMA))
             self._receipt.rejects.append(DataFile(path, len(self._waiting)))
             self._waiting.clear()
+
+
+def events_schema(columns: pa.Schema) -> pa.Schema:
+    return pa.schema([*(field.with_name(stored_name(field.name)) for field in columns), *STAMP_SCHEMA])
 
 
 @dataclass(frozen=True)
 class IngestJob:
     source: Source
-    pieces: list[Piece]
-    # The piece numbers of each task.
-    tasks: list[range]
     # The source columns that the job writes, under their unescaped names.
     columns: pa.Schema
-    receipts: Path
+    events: Table
     rejects: Table
 
-    @property
-    def schema(self) -> pa.Schema:
-        return pa.schema(
-            [*(field.with_name(stored_name(field.name)) for field in self.columns), *STAMP_SCHEMA]
-        )
+    def __call__(self, pieces: Sequence[Piece]) -> tuple[list[Receipt], list[DataFile]]:
+        receipts = [Receipt(name=piece.name) for piece in pieces]
+        with day_writer(self.events, events_schema(self.columns)) as writer:
+            for piece, receipt in zip(pieces, receipts, strict=True):
+                for batch in ahead(self._read(piece, receipt)):
+                    writer.write(batch)
+        return receipts, writer.files
 
-    def __call__(self, task_numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        try:
-            for task in [number for batch in task_numbers for number in batch[0].tolist()]:
-                for number in self.tasks[task]:
-                    yield from self._read(number)
-        except InputError as error:
-            # Failing the job is what stops the commit; this is how the message gets past Spark intact.
-            write_text(self.receipts / "error.txt", str(error))
-            raise
-
-    def raise_input_error(self) -> None:
-        if (self.receipts / "error.txt").exists():
-            raise InputError((self.receipts / "error.txt").read_text(encoding="utf-8")) from None
-
-    def _read(self, number: int) -> Iterator[pa.RecordBatch]:
-        piece, schema = self.pieces[number], self.schema
-        receipt = Receipt(name=piece.name)
-        writer = RejectWriter(self.rejects, receipt)
+    def _read(self, piece: Piece, receipt: Receipt) -> Iterator[pa.RecordBatch]:
+        writer, schema = RejectWriter(self.rejects, receipt), events_schema(self.columns)
         reject = Rejections(piece.log.where, self.source, writer)
-        skips = [np.load(path) for path in piece.skips.glob("*.npy")] if piece.skips else []
+        skips = [read_parquet(path)[ROW] for path in piece.skips.glob("*.skips")] if piece.skips else []
         skipped = np.sort(np.concatenate([*skips, [NEWEST]]))
         for batch, stamps in Stamper(piece.log, self.source, piece.name, piece.day).events(
             reject, piece.part
@@ -115,17 +105,6 @@ class IngestJob:
             yield pa.record_batch([*aligned(batch, self.columns), *stamps.columns], schema=schema)
         reject.require_few()
         writer.flush()
-        write_text(self.receipts / f"{number}.json", receipt.model_dump_json())
-
-
-def aligned(batch: pa.RecordBatch, schema: pa.Schema) -> Iterator[pa.Array]:
-    """The batch's columns in the schema's order; nulls for those that it lacks."""
-    own = dict(zip(map(name_key, batch.schema.names), batch.columns, strict=True))
-    for field in schema:
-        column = own.get(name_key(field.name))
-        yield (
-            pa.nulls(len(batch), field.type) if column is None or column.null_count == len(batch) else column
-        )
 
 
 def content_of(digests: np.ndarray, rows: np.ndarray) -> int:

@@ -1,13 +1,14 @@
 """The SQL step: Spark runs the user's query on a Parquet copy of the due files, and ingest reads its result.
 
-Every row carries its place through the query, so that each is accounted for and none can be doubled.
+Every row carries its place through the query, so that each is accounted for and none can be doubled. Tasks
+read and write the files with Arrow, so that the JVM needs no way of its own to reach the warehouse.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from uuid import uuid4
@@ -15,14 +16,19 @@ from uuid import uuid4
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from clickcross.etl import spark
 from clickcross.etl.deliveries import Receipt
 from clickcross.etl.discovery import SourceFile
+from clickcross.etl.event_files import aligned
 from clickcross.etl.ingest_plan import DueFile, Logs, merged_columns, pieces_of
-from clickcross.etl.ingest_task import Piece, RejectWriter, aligned, content_of
+from clickcross.etl.ingest_task import Piece, RejectWriter, content_of
 from clickcross.etl.table import Table
+from clickcross.features.arrow_files import (
+    parquet_file,
+    parquet_writer,
+    read_footer,
+)
 from clickcross.features.columns import find_column, first_repeat, name_key
 from clickcross.features.errors import ClickcrossError, InputError
 from clickcross.features.fingerprint import row_digests
@@ -38,6 +44,8 @@ if TYPE_CHECKING:
 
 # The number of the row's piece, above that of the row in its file.
 PLACE, PIECE, ROW_BITS = "_log_row", "_piece", 40
+# A side table whose copy is smaller than this is sent whole to every executor.
+BROADCAST_BYTES = 16 << 20
 ONE_ROW_EACH = f"Each row of its result must be one row of `{LOGS_VIEW}`"
 
 
@@ -76,7 +84,7 @@ def queried(due: Sequence[DueFile], logs: Logs, rejects: Table, scratch: Path) -
 
     after = {one.file.name: DueFile(one.file, one.delivery.model_copy(deep=True), []) for one in due}
     for at, ((one, piece), (receipt, rows)) in enumerate(zip(pieces, copied, strict=False)):
-        receipt.filtered = rows - (pq.read_metadata(results[at]).num_rows if at in results else 0)
+        receipt.filtered = rows - (read_footer(results[at]).num_rows if at in results else 0)
         after[piece.name].delivery.add(receipt)
         if at in results:
             stored = Parquet.open(results[at]).stored
@@ -161,7 +169,7 @@ def _copy(source: Source, rejects: Table, copy: Copy) -> tuple[Receipt, int]:
     writer = RejectWriter(rejects, receipt)
     reject = Rejections(piece.log.where, source, refuse if copy.number is None else writer)
     schema = copy.schema if copy.number is None else copy.schema.append(pa.field(PLACE, pa.int64()))
-    with pq.ParquetWriter(copy.out, schema, use_dictionary=False, write_statistics=False) as out:
+    with parquet_writer(copy.out, schema, use_dictionary=False, write_statistics=False) as out:
         for batch, rows in piece.log.numbered(reject, piece.part):
             places = [] if copy.number is None else [rows + (copy.number << ROW_BITS)]
             out.write_batch(pa.record_batch([*_conformed(batch, copy.schema), *places], schema=schema))
@@ -193,20 +201,20 @@ def _run(session: "SparkSession", sql: str, views: dict[str, list[Copy]], out: P
     from pyspark.errors import PySparkException
     from pyspark.sql import functions
 
-    for name, copies in views.items():
-        paths = (re.sub(r"([\[\]{}*?\\])", r"\\\1", str(copy.out)) for copy in copies)
-        session.read.parquet(*paths).createOrReplaceTempView(name)
     try:
-        result = _with_places(session.sql(sql))
-        if repeated := first_repeat(result.columns):
-            raise InputError(
-                f"source.sql gives more than one column named {repeated!r}. Join with USING, or rename."
-            )
-        result = result.withColumn(PIECE, functions.shiftright(PLACE, ROW_BITS))
         with spark.reporting("Running source.sql"):
-            result.repartition(PIECE).sortWithinPartitions(PIECE, PLACE).write.partitionBy(PIECE).parquet(
-                str(out)
-            )
+            for name, copies in views.items():
+                _view(session, copies).createOrReplaceTempView(name)
+            result = _with_places(session.sql(sql))
+            if repeated := first_repeat(result.columns):
+                raise InputError(
+                    f"source.sql gives more than one column named {repeated!r}. Join with USING, or rename."
+                )
+            result = result.withColumn(PIECE, functions.shiftright(PLACE, ROW_BITS))
+            result = result.repartition(len(views[LOGS_VIEW]), PIECE).sortWithinPartitions(PIECE, PLACE)
+            written = [
+                row[0] for row in result.mapInArrow(partial(_write_result, out), "piece long").collect()
+            ]
     except (PySparkException, ClickcrossError) as error:
         cause = error.__cause__ or error
         if not isinstance(cause, PySparkException) or not cause.getCondition():
@@ -214,10 +222,50 @@ def _run(session: "SparkSession", sql: str, views: dict[str, list[Copy]], out: P
         said = str(cause).strip().splitlines()[0].partition(" SQLSTATE")[0]
         hint = " A text file's columns are text: cast them, as in double(price)." * ("CAST" in said)
         raise InputError(f"source.sql failed: {said}{hint}") from None
-    written = {path.parent.name.partition("=")[2]: path for path in out.glob("*/*.parquet")}
-    if written.keys() - {str(copy.number) for copy in views[LOGS_VIEW]}:
+    if set(written) - {copy.number for copy in views[LOGS_VIEW]}:
         raise InputError(f"source.sql gives rows that come from no log row. {ONE_ROW_EACH}.")
-    return {int(number): path for number, path in written.items()}
+    return {number: out / str(number) for number in written}
+
+
+def _view(session: "SparkSession", copies: list[Copy]) -> "DataFrame":
+    from pyspark.sql.pandas.types import from_arrow_schema
+
+    paths = [copy.out for copy in copies]
+    schema = from_arrow_schema(read_footer(paths[0]).schema.to_arrow_schema(), prefer_timestamp_ntz=True)
+    view = session.range(len(paths), numPartitions=len(paths)).mapInArrow(
+        partial(_read_copies, paths), schema
+    )
+    is_small = copies[0].number is None and sum(path.stat().st_size for path in paths) < BROADCAST_BYTES
+    return view.hint("broadcast") if is_small else view
+
+
+def _read_copies(paths: list[Path], numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for number in [number for batch in numbers for number in batch[0].tolist()]:
+        with parquet_file(paths[number]) as file:
+            yield from file.iter_batches(use_threads=False)
+
+
+def _write_result(out: Path, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """A file for each piece. The rows come in order of piece."""
+    parts = (
+        (number, batch.filter(pc.equal(pieces, number)).drop_columns([PIECE]))
+        for batch in batches
+        for pieces in [batch[PIECE].fill_null(-1)]
+        for number in pieces.unique().tolist()
+    )
+    for number, own in groupby(parts, lambda part: part[0]):
+        _, first = next(own)
+        # Spark names the session's zone, and the same instant must be the same text under any.
+        schema = pa.schema(
+            field.with_type(_spark_type(field.type)) if pa.types.is_timestamp(field.type) else field
+            for field in first.schema
+        )
+        with parquet_writer(
+            out / str(number), schema, use_dictionary=False, write_statistics=False
+        ) as writer:
+            for _, batch in chain([(number, first)], own):
+                writer.write_batch(batch.cast(schema))
+        yield pa.record_batch({"piece": [number]})
 
 
 def _with_places(result: "DataFrame") -> "DataFrame":

@@ -5,23 +5,32 @@ transaction, which outlives log cleanup and compaction. So the table and its rec
 """
 
 import json
-import shutil
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 from uuid import uuid4
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from deltalake import DeltaTable, Schema
 from deltalake.transaction import AddAction, CommitProperties, RemoveAction, Transaction
 
+from clickcross.features.arrow_files import (
+    read_parquet,
+    write_parquet,
+)
 from clickcross.features.columns import find_column
 from clickcross.features.errors import InputError
-from clickcross.features.files import write_text
+from clickcross.features.files import (
+    is_remote,
+    pass_fences,
+    remove,
+    write_text,
+)
 
 APP_ID = "clickcross"
 # Either would make a Parquet file, read directly, differ from the table.
@@ -36,73 +45,89 @@ class DataFile(NamedTuple):
     rows: int
 
 
+def storage_options(path: Path) -> dict[str, str]:
+    """deltalake finds S3 by the same AWS_* variables as the rest, but must be told to allow plain HTTP."""
+    is_plain = is_remote(path) and os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
+    return {"allow_http": "true"} if is_plain else {}
+
+
+def open_delta(path: Path, version: int | None = None) -> DeltaTable:
+    return DeltaTable(str(path), version, storage_options(path))
+
+
 class Table:
     def __init__(self, path: Path, partition: str | None) -> None:
         self.path, self.partition = path, partition
 
     def exists(self) -> bool:
-        return any(self.path.glob("_delta_log/[0-9]*.json"))
+        return any((self.path / "_delta_log").glob("[0-9]*.json"))
 
     def snapshot(self) -> "Snapshot":
         return Snapshot(self)
 
     def new_path(self, partition_value: str | None = None) -> str:
-        """A fresh name for a data file, whose folder now exists."""
+        """A fresh name for a data file."""
         folder = f"{self.partition}={partition_value}/" if self.partition else ""
-        (self.path / folder).mkdir(parents=True, exist_ok=True)
         return f"{folder}part-{uuid4().hex}.parquet"
 
     def record_path(self, sequence: int) -> Path:
         return self.path / "_records" / f"{sequence}.json"
 
-    def write_record(self, sequence: int, record: Record) -> None:
-        write_text(self.record_path(sequence), json.dumps(record))
-
-    def next_sequence(self) -> int:
-        """Never one that a killed writer took: its commit might still land."""
-        return 1 + max((int(path.stem) for path in self.path.glob("_records/[0-9]*.json")), default=0)
-
-    def forget_records_before(self, sequence: int) -> None:
-        """Keeps the one before too, for a reader that opened the table just before the commit."""
-        earlier = sorted(int(path.stem) for path in self.path.glob("_records/[0-9]*.json"))
-        for old in [number for number in earlier if number < sequence][:-1]:
-            shutil.rmtree(self.record_path(old).with_suffix(""), ignore_errors=True)
-            self.record_path(old).unlink()
-
     def commit(
-        self, schema: pa.Schema, add: Sequence[DataFile], remove: Iterable[str], record: Record | None = None
+        self,
+        schema: pa.Schema,
+        add: Sequence[DataFile],
+        drop: Iterable[str],
+        record: Record | None = None,
+        changes_rows: bool = True,
     ) -> None:
         """Swaps files that tasks wrote for old ones, in one Delta commit."""
+        pass_fences()
         partitions = [self.partition] if self.partition else []
-        delta = DeltaTable.create(self.path, schema, mode="ignore", partition_by=partitions)
+        delta = DeltaTable.create(
+            str(self.path),
+            schema,
+            mode="ignore",
+            partition_by=partitions,
+            storage_options=storage_options(self.path),
+        )
         known = [field.name for field in delta.schema().fields]
         # The schema only grows: other days still hold the columns of features since removed.
         if new := [field for field in Schema.from_arrow(schema).fields if not find_column(field.name, known)]:
             delta.alter.add_columns(new)
-        properties, sequence = None, self.next_sequence()
+        earlier, properties = (
+            sorted(int(path.stem) for path in (self.path / "_records").glob("[0-9]*.json")),
+            None,
+        )
+        # Never one that a killed writer took: its commit might still land.
+        sequence, current = max(earlier, default=0) + 1, delta.transaction_version(APP_ID)
         if record is not None:
-            self.write_record(sequence, record)
+            write_text(self.record_path(sequence), json.dumps(record))
             properties = CommitProperties(app_transactions=[Transaction(APP_ID, sequence)])
         now = time.time_ns() // 1_000_000
         actions: list[AddAction | RemoveAction] = [
             RemoveAction(
-                path=path, data_change=True, deletion_timestamp=now, partition_values=self._values(path)
+                path=path,
+                data_change=changes_rows,
+                deletion_timestamp=now,
+                partition_values=self._values(path),
             )
-            for path in remove
+            for path in drop
         ]
         for file in add:
             size, stats = (self.path / file.path).stat().st_size, json.dumps({"numRecords": file.rows})
-            actions.append(AddAction(file.path, size, self._values(file.path), now, True, stats))
+            actions.append(AddAction(file.path, size, self._values(file.path), now, changes_rows, stats))
         delta.create_write_transaction(
             actions, "append", delta.schema(), partitions, commit_properties=properties
         )
-        if record is not None:
-            self.forget_records_before(sequence)
+        # The one before stays, for a reader that opened the table just before the commit.
+        for old in {*earlier} - {current} if record is not None else ():
+            remove(self.record_path(old))
 
     def replace(self, rows: pa.Table, record: Record) -> None:
         """Rewrites a small table without partitions."""
         path = self.new_path()
-        pq.write_table(rows, self.path / path)
+        write_parquet(self.path / path, rows)
         self.commit(rows.schema, [DataFile(path, rows.num_rows)], self.snapshot().files()[""], record)
 
     def partition_of(self, path: str) -> str:
@@ -117,35 +142,41 @@ class Snapshot:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self._delta = DeltaTable(table.path) if table.exists() else None
+        self._delta = open_delta(table.path) if table.exists() else None
         self.version = self._delta.version() if self._delta else -1
-        self.sequence = (self._delta and self._delta.transaction_version(APP_ID)) or 0
-        self.record: Record = (
-            json.loads(table.record_path(self.sequence).read_bytes()) if self.sequence else {}
-        )
+        sequence = self._delta.transaction_version(APP_ID) if self._delta else None
+        self.record: Record = json.loads(table.record_path(sequence).read_bytes()) if sequence else {}
 
     @property
     def schema(self) -> pa.Schema:
         return pa.schema(self._delta.schema().to_arrow() if self._delta else [])
 
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each data file."""
+        if self._delta is None:
+            return {}
+        self._require_plain_files(self._delta)
+        added = self._delta.get_add_actions()
+        return dict(
+            sorted(zip(map(unquote, added["path"].to_pylist()), added["size_bytes"].to_pylist(), strict=True))
+        )
+
     def files(self) -> dict[str, list[str]]:
         """The data files, relative to the table, by partition value ("" where there are no partitions)."""
         by_partition: dict[str, list[str]] = defaultdict(list)
-        if self._delta is not None:
-            self._require_plain_files(self._delta)
-            for added in sorted(self._delta.get_add_actions()["path"].to_pylist()):
-                path = unquote(added)
-                by_partition[self.table.partition_of(path)].append(path)
+        for path in self.sizes:
+            by_partition[self.table.partition_of(path)].append(path)
         return by_partition
 
-    def paths(self, partitions: Iterable[str]) -> dict[str, list[str]]:
+    def paths(self, partitions: Iterable[str]) -> dict[str, list[Path]]:
         """The absolute paths of these partitions' files."""
         files = self.files()
-        return {value: [str(self.table.path / path) for path in files[value]] for value in partitions}
+        return {value: [self.table.path / path for path in files[value]] for value in partitions}
 
     def rows(self) -> list[dict[str, Any]]:
         """All of a small table without partitions."""
-        return [row for path in self.paths([""])[""] for row in pq.ParquetFile(path).read().to_pylist()]
+        return [row for path in self.paths([""])[""] for row in read_parquet(path).to_pylist()]
 
     def _require_plain_files(self, delta: DeltaTable) -> None:
         features = set(delta.protocol().reader_features or [])

@@ -1,41 +1,37 @@
 """Compacting and vacuuming the tables. The caller holds the lease, so no file is in flight."""
 
-import shutil
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime, timedelta
+from math import ceil
 from pathlib import Path
 
-from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
 
-from clickcross.etl import spark
+from clickcross.etl.event_files import rewritten
 from clickcross.etl.fit import VOCABULARY_TABLE_SCHEMA
-from clickcross.etl.table import Table
+from clickcross.etl.table import Table, open_delta
 from clickcross.etl.warehouse import Warehouse
+from clickcross.features.files import (
+    files_under,
+    remove,
+)
 
-SMALL_FILE_BYTES = 32 << 20
+SMALL_FILE_BYTES, COMPACTED_BYTES = 8 << 20, 256 << 20
 # Fewer small files than this in a day are not worth starting Spark for.
 COMPACT_FROM_FILES = 4
 
 
-def days_to_compact(events: Table) -> list[str]:
-    """Only `events` gathers small files, one for each delivery; the other tables are written a day at a time."""
-    return [
-        day
-        for day, paths in events.snapshot().files().items()
-        if sum((events.path / path).stat().st_size < SMALL_FILE_BYTES for path in paths) >= COMPACT_FROM_FILES
-    ]
-
-
-def compact(events: Table, days: list[str]) -> None:
-    if days:
-        from delta import DeltaTable as SparkTable
-
-        session = spark.session()
-        session.conf.set("spark.databricks.delta.optimize.minFileSize", SMALL_FILE_BYTES)
-        table = SparkTable.forPath(session, str(events.path))
-        with spark.reporting("Compacting"):
-            table.optimize().where(f"dt IN ({', '.join(map(repr, days))})").executeCompaction()
+def compact(events: Table) -> list[str]:
+    """Returns the days. Only `events` gathers small files, one for each delivery."""
+    snapshot, bunches = events.snapshot(), list[list[str]]()
+    for paths in snapshot.files().values():
+        small = [path for path in paths if snapshot.sizes[path] < SMALL_FILE_BYTES]
+        if len(small) >= COMPACT_FROM_FILES:
+            count = ceil(sum(snapshot.sizes[path] for path in small) / COMPACTED_BYTES)
+            bunches += [small[at::count] for at in range(count)]
+    if bunches:
+        events.commit(snapshot.schema, *rewritten(events, snapshot.schema, bunches), changes_rows=False)
+    return sorted({events.partition_of(bunch[0]) for bunch in bunches})
 
 
 def unused_encodings(warehouse: Warehouse, needed: Collection[str], retention: timedelta) -> list[str]:
@@ -60,15 +56,14 @@ def drop_encodings(warehouse: Warehouse, encodings: list[str]) -> None:
             VOCABULARY_TABLE_SCHEMA, [], [path for one in encodings for path in files[one]]
         )
         for one in encodings:
-            shutil.rmtree(warehouse.encoding_folder(one))
+            remove(warehouse.encoding_folder(one))
 
 
 def dead_files(table: Table, retention: timedelta, pinned: Iterable[int]) -> list[Path]:
     """Replaced files and killed tasks' files past the retention, less those of the pinned versions."""
     if table.snapshot().version < 0:
         return []
-    # Listed here and deleted by the caller, so that `events` gets no commit from a second kind of writer.
-    listed = DeltaTable(table.path).vacuum(
+    listed = open_delta(table.path).vacuum(
         retention // timedelta(hours=1),
         dry_run=True,
         enforce_retention_duration=False,
@@ -80,11 +75,12 @@ def dead_files(table: Table, retention: timedelta, pinned: Iterable[int]) -> lis
 
 def _still_in_log(table: Table, version: int) -> bool:
     try:
-        DeltaTable(table.path, version=version)
+        open_delta(table.path, version)
     except DeltaError:
         return False
     return True
 
 
 def is_older(path: Path, age: timedelta) -> bool:
-    return datetime.fromtimestamp(path.stat().st_mtime, UTC) <= datetime.now(UTC) - age
+    newest = max((file.stat().st_mtime for file in files_under(path)), default=0)
+    return datetime.fromtimestamp(newest, UTC) <= datetime.now(UTC) - age

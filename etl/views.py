@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from clickcross.etl.table import Snapshot, Table
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.columns import DAY, ENCODING, STAMPS, distinct_names, feature_columns
+from clickcross.features.files import is_remote, store_of
 
 if TYPE_CHECKING:
     from clickcross.features.encoding import Encoding
@@ -35,6 +36,8 @@ class Views:
         self._warehouse, self._connection = warehouse, connection
         self._snapshot: Callable[[Table], Snapshot] = cache(Table.snapshot)
         self._encoding = lru_cache(maxsize=4)(self._load_encoding)
+        if is_remote(warehouse.path):
+            connection.register_filesystem(store_of(warehouse.path))
         self._numbers, self._creating = count(), ""
         # For each view, the days of `events` that it lacks: not built yet, or built from rows since replaced.
         self.gaps: dict[str, list[str]] = {}
@@ -72,7 +75,7 @@ class Views:
         types = dict(zip(typed.columns, map(str, typed.types), strict=True))
         paths = [path for own in snapshot.files().values() for path in own] if paths is None else paths
         if table in (self._warehouse.counts, self._warehouse.features, self._warehouse.cross_stats):
-            built = snapshot.record["days"]
+            built = snapshot.record.get("days", {})
             paths = [
                 path
                 for path in paths
@@ -109,7 +112,7 @@ class Views:
             self._warehouse.cross_stats,
             [f"value_{number}" for number in range(1, len(members) + 1)],
         )
-        days = self._snapshot(table).record["days"].values()
+        days = self._snapshot(table).record.get("days", {}).values()
         files = [day["crosses"][name]["file"] for day in days if name in day["crosses"]]
         function = self._function(partial(self._hash_buckets, name, members), [str] * len(members), int)
         fixed = [DAY, "impressions", "clicks", "hash_bucket"]
@@ -143,13 +146,7 @@ class Views:
 
     @cached_property
     def _days(self) -> dict[str, str]:
-        events = self._snapshot(self._warehouse.events)
-        if "days" in events.record:
-            return dict(events.record["days"])
-        # An ingest has just committed, or was killed as it did.
-        from clickcross.etl.deliveries import Deliveries
-
-        return dict(Deliveries.of(events).as_record()["days"])
+        return dict(self._snapshot(self._warehouse.events).record.get("days", {}))
 
     @cached_property
     def _current(self) -> str:

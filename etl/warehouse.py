@@ -1,22 +1,20 @@
 """The warehouse folder: its tables, its format version, and the lease that writers hold."""
 
 import json
-import logging
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from pathlib import Path
 from uuid import uuid4
 
-from filelock import FileLock, Timeout
-
+from clickcross.etl.lease import lease
 from clickcross.etl.table import Table
 from clickcross.features.columns import DAY
 from clickcross.features.errors import InputError, require_format
-from clickcross.features.files import write_text
-
-log = logging.getLogger(__name__)
+from clickcross.features.files import (
+    remove,
+    write_text,
+)
 
 FORMAT = 1
 
@@ -48,7 +46,7 @@ class Warehouse:
         self.models = path / "models"
         self.history = path / "_history"
         self.comparison = path / "_comparison.json"
-        self.scratch = path / "_ingesting"
+        self._scratch = path / "_scratch"
 
     @property
     def timezone(self) -> str:
@@ -59,7 +57,7 @@ class Warehouse:
     def sandbox(self) -> Iterator["Warehouse"]:
         """The same events, counts and checks, with encodings, features and models that are thrown away."""
         sandbox, folder = copy(self), self.path / "_sandbox"
-        shutil.rmtree(folder, ignore_errors=True)
+        remove(folder)
         # A name of its own, since Spark's workers remember files by their paths.
         own = folder / uuid4().hex
         sandbox.vocabulary, sandbox.features = (
@@ -70,26 +68,23 @@ class Warehouse:
         try:
             yield sandbox
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove(folder)
 
     def encoding_folder(self, encoding_id: str) -> Path:
         return self.vocabulary.path / f"encoding={encoding_id}"
 
     @contextmanager
-    def lease(self) -> Iterator[None]:
-        """One writer at a time. The kernel releases the lock when its holder dies."""
+    def scratch(self) -> Iterator[Path]:
+        """A folder that every task can reach, for one job of the lease's holder. It also clears what a kill left."""
+        try:
+            yield self._scratch / uuid4().hex
+        finally:
+            remove(self._scratch)
+
+    def lease(self) -> AbstractContextManager[None]:
         if not self._marker.exists():
             self._claim()
-        lock = FileLock(self.path / "_lease")
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            log.info("Waiting for another clickcross command that is writing to %s.", self.path)
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+        return lease(self.path / "_lease")
 
     def _claim(self) -> None:
         """Makes the folder a warehouse, unless that would take over someone else's tables."""
@@ -101,4 +96,6 @@ class Warehouse:
         try:
             write_text(self._marker, json.dumps({"format": FORMAT}))
         except OSError as error:
-            raise InputError(f"The warehouse {self.path} cannot be created: {error.strerror}.") from None
+            raise InputError(
+                f"The warehouse {self.path} cannot be created: {error.strerror or error}."
+            ) from None

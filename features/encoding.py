@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
+from clickcross.features.arrow_files import read_parquet, write_parquet
 from clickcross.features.crossing.hashes import Tokens, crossed
 from clickcross.features.errors import InputError, require_format
+from clickcross.features.files import write_text
 from clickcross.features.hashing import hash_texts
 from clickcross.features.kinds import Encoder
 from clickcross.features.kinds.pooled import Pooled
@@ -134,14 +135,13 @@ class Encoding:
         return crossed(cross, tokens).hashes, known
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
         parts = [
             pa.table([pa.repeat(name, len(values)), np.arange(len(values)), values], schema=VOCABULARY_SCHEMA)
             for name, values in self.vocabularies.items()
         ]
-        pq.write_table(pa.concat_tables(parts), folder / VOCABULARY_FILE, use_dictionary=["feature"])
+        write_parquet(folder / VOCABULARY_FILE, pa.concat_tables(parts), use_dictionary=["feature"])
         described = {"format": FORMAT, "id": self.id, "spec": self._stored_spec}
-        (folder / SPEC_FILE).write_text(json.dumps(described, indent=2, ensure_ascii=False), encoding="utf-8")
+        write_text(folder / SPEC_FILE, json.dumps(described, indent=2, ensure_ascii=False))
 
     @staticmethod
     def stored_spec(folder: Path) -> Spec:
@@ -158,7 +158,7 @@ class Encoding:
         described = json.loads((folder / SPEC_FILE).read_bytes())
         require_format(f"The encoding in {folder}", described["format"], FORMAT)
         spec = Spec.model_validate(described["spec"])
-        table = pq.ParquetFile(folder / VOCABULARY_FILE).read()
+        table = read_parquet(folder / VOCABULARY_FILE)
         lengths = {row["values"]: row["counts"] for row in pc.value_counts(table["feature"]).tolist()}
         vocabularies, start = {}, 0
         for name in spec.features:

@@ -1,11 +1,18 @@
-"""File-system habits shared by every layer."""
+"""Files on a local disk or on S3. One on S3 is a `UPath`, which stands in for a `Path` throughout."""
 
 import os
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, cast
 from uuid import uuid4
+
+from clickcross.features.errors import InputError
+
+# Each is called before this process changes anything on S3, and raises if it has lost the right to.
+fences: list[Callable[[], None]] = []
 
 
 def cache_folder() -> Path:
@@ -13,20 +20,114 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "clickcross"
 
 
+def is_url(spelled: object) -> bool:
+    return "://" in str(spelled)
+
+
+def is_remote(path: Path) -> bool:
+    return not isinstance(path, Path)
+
+
+def located(spelled: str | Path, base: Path = Path()) -> Path:
+    """A path as a user spells it."""
+    if not is_url(spelled):
+        return base / Path(spelled).expanduser()
+    scheme, _, rest = str(spelled).partition("://")
+    if scheme.lower() not in ("s3", "s3a") or not rest.partition("/")[0]:
+        raise InputError(f"{spelled} is neither a local path nor one on S3, as in s3://bucket/folder.")
+    try:
+        import s3fs  # noqa: F401
+        from upath import UPath
+    except ImportError:
+        raise InputError(f"{spelled} needs the s3 extra: in a clone, pip install '.[s3]'") from None
+    # Other machines write here too, and Parquet asks for exactly the bytes that it needs.
+    return cast(Path, UPath(f"s3://{rest.rstrip('/')}", use_listings_cache=False, default_cache_type="none"))
+
+
+def store_of(path: Path) -> Any:
+    """A remote path's fsspec file system."""
+    return cast(Any, path).fs
+
+
+def pass_fences() -> None:
+    for fence in fences:
+        fence()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Yields the local path at which to write a new file or folder."""
+    if not is_remote(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="clickcross-") as scratch:
+        yield (draft := Path(scratch, path.name))
+        pass_fences()
+        for file in files_under(draft):
+            store_of(path).put_file(str(file), str(path.parent / file.relative_to(scratch).as_posix()))
+
+
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yields a draft path for a file or folder, which becomes `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{uuid4().hex[:8]}-{path.name}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        if draft.is_dir() and not draft.is_symlink():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+    """The same, for one that appears only if the block succeeds. On S3 a folder appears file by file."""
+    with writing(path) as target:
+        draft = target.with_name(f".draft-{uuid4().hex[:8]}-{path.name}")
+        try:
+            yield draft
+            draft.replace(target)
+        finally:
+            remove(draft)
 
 
 def write_text(path: Path, text: str) -> None:
     with atomically(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def local_copy(path: Path) -> Iterator[Path]:
+    """For a library that reads local files alone."""
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="clickcross-") as scratch:
+        store_of(path).get_file(str(path), str(copy := Path(scratch, path.name)))
+        yield copy
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with local_copy(source) as local, atomically(target) as draft:
+        shutil.copyfile(local, draft)
+
+
+def files_under(path: Path) -> list[Path]:
+    """The file itself, or every file below the folder."""
+    if is_remote(path):
+        return [located(f"s3://{key}") for key in store_of(path).find(str(path))]
+    return [one for one in [path, *path.rglob("*")] if one.is_file()]
+
+
+def move_folder(source: Path, target: Path, last: str) -> None:
+    """S3 cannot rename, so there the file named `last` says that the folder is whole."""
+    remove(target)
+    if not is_remote(source):
+        source.rename(target)
+        return
+    for file in sorted(files_under(source), key=lambda file: file.name == last):
+        pass_fences()
+        store_of(source).cp_file(str(file), str(target) + str(file).removeprefix(str(source)))
+    remove(source)
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, which need not exist."""
+    if is_remote(path):
+        pass_fences()
+        # One by one, since the call for several would read a name as a glob.
+        for file in files_under(path):
+            store_of(path).rm_file(str(file))
+    elif path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,19 +1,27 @@
 """A Parquet row group: the unit of work that Spark tasks and training ranks are handed."""
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from clickcross.features.arrow_files import (
+    parquet_file,
+    read_footer,
+)
 from clickcross.features.columns import FILE, ORDER, ROW, name_key
 from clickcross.features.order import ALL_ORDERS
 from clickcross.features.values import column_of
 
+FOOTERS_AT_ONCE = 16
+
 
 class RowGroup(NamedTuple):
-    path: str
+    path: Path
     position: int
     rows: int
     lowest_order: int
@@ -34,7 +42,7 @@ class RowGroup(NamedTuple):
         metadata, present, leaves = _footer(self.path)
         found = {name: present.get(name_key(name)) for name in [*columns, *coded]}
         dictionaries = [found[name] for name in coded if found[name] in leaves]
-        with pq.ParquetFile(self.path, metadata=metadata, read_dictionary=dictionaries) as file:
+        with parquet_file(self.path, metadata=metadata, read_dictionary=dictionaries) as file:
             table = file.read_row_group(self.position, set(filter(None, found.values())), use_threads=False)
         return {
             name: column_of(table[own]) if own else pa.nulls(self.rows, pa.string())
@@ -43,30 +51,28 @@ class RowGroup(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _footer(path: str) -> tuple[pq.FileMetaData, dict[str, str], set[str]]:
+def _footer(path: Path) -> tuple[pq.FileMetaData, dict[str, str], set[str]]:
     """A table's files never change, and a wide file's footer takes longer to parse than a column to read."""
-    metadata = pq.read_metadata(path)
+    metadata = read_footer(path)
     names = {name_key(name): name for name in metadata.schema.to_arrow_schema().names}
     return metadata, names, {column.path for column in metadata.schema}
 
 
-def row_groups(paths: Iterable[str]) -> list[RowGroup]:
+def row_groups(paths: Iterable[Path]) -> list[RowGroup]:
     """The files' row groups in the order of their source rows, whatever the files happen to be named."""
-    placed = []
-    for path in paths:
-        metadata = pq.read_metadata(path)
-        leaves = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
-        for position in range(metadata.num_row_groups):
-            group = metadata.row_group(position)
-            if group.num_rows:
-                file, row, order = (
-                    group.column(leaves.index(name)).statistics for name in (FILE, ROW, ORDER)
-                )
-                place = (file.min, file.max, row.min)
-                placed.append(
-                    (
-                        place,
-                        RowGroup(path, position, group.num_rows, order.min, order.max, group.total_byte_size),
-                    )
-                )
-    return [group for _, group in sorted(placed)]
+    # Threads, since on S3 a footer is a wait.
+    with ThreadPoolExecutor(FOOTERS_AT_ONCE) as threads:
+        placed = [one for of_file in threads.map(_placed_groups, paths) for one in of_file]
+    return [group for _, group in sorted(placed, key=lambda one: one[0])]
+
+
+def _placed_groups(path: Path) -> list[tuple[tuple[str, str, int], RowGroup]]:
+    metadata, placed = read_footer(path), []
+    leaves = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
+    for position in range(metadata.num_row_groups):
+        group = metadata.row_group(position)
+        if group.num_rows:
+            file, row, order = (group.column(leaves.index(name)).statistics for name in (FILE, ROW, ORDER))
+            own = RowGroup(path, position, group.num_rows, order.min, order.max, group.total_byte_size)
+            placed.append(((file.min, file.max, row.min), own))
+    return placed

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from clickcross.features.arrow_files import read_parquet
 from clickcross.features.files import atomically
 from clickcross.features.hashing import HashIndex, absorb, hash_texts
 from clickcross.features.kinds import Bucket
@@ -55,7 +56,7 @@ def save_table(table: pa.Table, path: Path) -> None:
 
 
 def load_records(encoding: "Encoding", paths: Mapping[str, Path]) -> dict[str, TrackRecord]:
-    return {name: TrackRecord(encoding, name, pq.ParquetFile(path).read()) for name, path in paths.items()}
+    return {name: TrackRecord(encoding, name, read_parquet(path)) for name, path in paths.items()}
 
 
 def _key_hasher(encoding: "Encoding", name: str) -> Callable[[pa.Array], np.ndarray]:

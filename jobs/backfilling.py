@@ -1,6 +1,7 @@
 """`backfill`: the tables for a range of days, with no training."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from clickcross.etl.count import Counts
 from clickcross.etl.cross_stats import CrossStats
@@ -16,6 +17,9 @@ from clickcross.jobs.config import Config, ConfigLike, DateLike, as_date, load_c
 from clickcross.jobs.overview import Plan, plan_days
 from clickcross.jobs.pipeline import IngestResult, ingest_span
 from clickcross.jobs.writing import leased
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,16 @@ def plan_backfill(
 
 
 def backfill(
-    config: ConfigLike = "clickcross.yaml", *, first: DateLike, last: DateLike, force: bool = False
+    config: ConfigLike = "clickcross.yaml",
+    *,
+    first: DateLike,
+    last: DateLike,
+    force: bool = False,
+    spark: "SparkSession | None" = None,
 ) -> Backfilled:
     """Builds what these days lack; with `force`, everything that they have too."""
     config, span = load_config(config), _span(first, last)
-    with leased(config) as warehouse:
+    with leased(config, spark) as warehouse:
         ingested = ingest_span(config, warehouse, span, force)
         events, seconds = Events(warehouse, config.source), dict(ingested.seconds)
         asked = [day for day in events.days if span.holds(day)]

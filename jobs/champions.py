@@ -82,8 +82,7 @@ def promote(config: ConfigLike = "clickcross.yaml", *, model: str | None = None)
 def rollback(config: ConfigLike = "clickcross.yaml") -> Champion:
     """Brings back the champion before this one. No run promotes until `promote` releases the hold."""
     config = load_config(config)
-    warehouse = config.open_warehouse()
-    with warehouse.lease():
+    with leased(config, settle=False) as warehouse:
         registry = Registry(warehouse.models)
         # If a killed rollback has just been finished, this command is its rerun.
         if not (registry.settle() and registry.reign().held):

@@ -1,15 +1,19 @@
 """`gc`: frees what is past the retention, except what the champion or its predecessor needs."""
 
-import shutil
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from clickcross.etl import upkeep
+from clickcross.features.files import (
+    files_under,
+    remove,
+)
 from clickcross.features.settings import as_timedelta
 from clickcross.jobs.champions import record_runs
 from clickcross.jobs.config import ConfigLike, load_config
 from clickcross.jobs.writing import leased
+from clickcross.train.bundle import MANIFEST_FILE
 from clickcross.train.registry import Registry
 
 
@@ -34,15 +38,18 @@ def gc(config: ConfigLike = "clickcross.yaml") -> Collected:
         kept = [manifest for manifest in manifests if manifest.id in protected or manifest.created > oldest]
         expired = [manifest.id for manifest in manifests if manifest not in kept]
 
-        days = upkeep.days_to_compact(warehouse.events)
-        upkeep.compact(warehouse.events, days)
+        days = upkeep.compact(warehouse.events)
         for model_id in expired:
-            # Renamed first, so that no one finds half a bundle.
-            (registry.path / model_id).rename(registry.path / f".draft-deleted-{model_id}")
+            # First, so that no one finds half a bundle.
+            remove(registry.path / model_id / MANIFEST_FILE)
         encodings = upkeep.unused_encodings(warehouse, {manifest.encoding for manifest in kept}, retention)
         upkeep.drop_encodings(warehouse, encodings)
 
-        dead = [*registry.path.glob(".draft-*"), *warehouse.vocabulary.path.glob(".draft-*")]
+        dead = [
+            *registry.unfinished(),
+            *registry.path.glob(".draft-*"),
+            *warehouse.vocabulary.path.glob(".draft-*"),
+        ]
         caches = [*registry.work_path.glob("*"), *warehouse.history.glob("*")]
         dead += [work for work in caches if upkeep.is_older(work, retention)]
         for table in warehouse.tables:
@@ -56,10 +63,6 @@ def gc(config: ConfigLike = "clickcross.yaml") -> Collected:
 
 def _delete(path: Path) -> list[int]:
     """Returns the size of each file deleted."""
-    if path.is_symlink() or not path.is_dir():
-        size = path.lstat().st_size
-        path.unlink()
-        return [size]
-    sizes = [file.stat().st_size for file in path.rglob("*") if file.is_file()]
-    shutil.rmtree(path)
+    sizes = [file.stat().st_size for file in files_under(path)]
+    remove(path)
     return sizes

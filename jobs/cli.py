@@ -223,8 +223,8 @@ def skip(config: "jobs.Config", day: Day) -> Any:
 
 @app.command()
 def score(
-    file: Path,
-    out: Annotated[Path, Option(metavar="FILE", help="A .csv, .tsv or .parquet file to write.")],
+    file: str,
+    out: Annotated[str, Option(metavar="FILE", help="A .csv, .tsv or .parquet file to write.")],
     model: Bundle = None,
     config: ConfigFile = DEFAULT_CONFIG,
     overrides: Overrides = None,
@@ -240,7 +240,7 @@ def score(
 
 @app.command()
 def export(
-    out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
+    out: Annotated[str, Option(metavar="DIR", help="A new folder.")],
     model: Bundle = None,
     config: ConfigFile = DEFAULT_CONFIG,
     overrides: Overrides = None,
@@ -259,11 +259,11 @@ def _lazily(config: Path, overrides: list[str] | None) -> "jobs.Config | Path":
 
 @app.command()
 def install(
-    part: Annotated[str, Argument(metavar="horovod|jars|dags")],
+    part: Annotated[str, Argument(metavar="horovod|dags")],
     to: Annotated[Path | None, Option(metavar="DIR", help="Airflow's DAG folder.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Build Horovod, fetch Delta's JARs, or copy the Airflow DAGs."""
+    """Build Horovod, or copy the Airflow DAGs."""
     execute(lambda: jobs.install(part, to), summaries.installed, as_json)
 
 

@@ -47,7 +47,7 @@ def sql(
         Path | None, Option("--file", "-f", metavar="FILE", help="Read the query from a file.")
     ] = None,
     form: Annotated[Literal["table", "csv", "json"], Option("--format")] = "table",
-    warehouse: Annotated[Path | None, Option(metavar="DIR", help="In place of a config.")] = None,
+    warehouse: Annotated[str | None, Option(metavar="DIR", help="In place of a config.")] = None,
     config: ConfigFile = DEFAULT_CONFIG,
     overrides: Overrides = None,
     as_json: Json = False,
@@ -102,6 +102,6 @@ def suggest(
 
 
 @configured(app, summaries.reported)
-def report(config: "jobs.Config", out: Annotated[Path, Option(metavar="FILE")] = Path("report.html")) -> Any:
+def report(config: "jobs.Config", out: Annotated[str, Option(metavar="FILE")] = "report.html") -> Any:
     """Write one HTML page on the models, the data and the crosses."""
     return jobs.report(config, out=out)

@@ -1,7 +1,6 @@
 """`compare`: several models or configs on the same rows, with each one's gain beside its cost."""
 
 import json
-import shutil
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -23,7 +22,7 @@ from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features import progress
 from clickcross.features.errors import InputError
-from clickcross.features.files import write_text
+from clickcross.features.files import remove, write_text
 from clickcross.features.progress import timed
 from clickcross.features.rows import Raw
 from clickcross.features.track_record import load_records
@@ -173,7 +172,7 @@ def _trial(config: Config, sandbox: Warehouse, events: Events, window: list[str]
     first = first.taken(np.arange(max(LATENCY_ROWS)) % len(first.labels))
     raw = first.raw._replace(history=load_records(model.encoding, history[first.day]))
     scores = scored_events(rows(), model, history, config.metrics.columns)
-    shutil.rmtree(work)
+    remove(work)
     latency = {count: _latency_ms(model, raw.sliced(slice(count))) for count in LATENCY_ROWS}
     flops = flops_a_row(model.network, next(model.batches(raw)))
     return Trial(scores, trained.outcome, parameters_of(model.network), flops, latency)

@@ -14,6 +14,7 @@ from clickcross.etl.cut import Holdout
 from clickcross.etl.discovery import SourcePath
 from clickcross.etl.ingest_plan import Logs
 from clickcross.etl.side_tables import SideTables
+from clickcross.etl.spark_session import SparkSettings
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.columns import find_column
 from clickcross.features.errors import InputError, require_format, suggestion
@@ -43,6 +44,7 @@ class Freshness(Settings):
 class Config(Definitions):
     format: int = FORMAT
     warehouse: str = WAREHOUSE
+    spark: SparkSettings = SparkSettings()
     source: Source
     cross_stats: CrossStatsSettings = CrossStatsSettings()
     model: ModelSettings = ModelSettings()
@@ -82,10 +84,6 @@ class Config(Definitions):
                 raise ValueError(
                     f"model.tower and model.pairs: {name!r} is not embedded. {suggestion(name, embedded)}"
                 )
-        tables = [(f"source.tables.{name}", table.path) for name, table in self.source.tables.items()]
-        for where, path in (("warehouse", self.warehouse), ("source.path", self.source.path), *tables):
-            if "://" in path:
-                raise ValueError(f"{where}: {path!r} is a URL, and only local paths are supported.")
         return self
 
     @property

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from clickcross.features.errors import InputError
-from clickcross.features.files import atomically
+from clickcross.features.files import atomically, located
 
 if TYPE_CHECKING:
     from clickcross.jobs.config import ConfigLike
@@ -76,7 +76,7 @@ def override(data: dict[str, Any], overrides: Iterable[str]) -> None:
 
 
 def warehouse_path(base: Path, spelled: object) -> Path:
-    return (base / Path(str(spelled)).expanduser()).resolve()
+    return located(str(spelled), base).resolve()
 
 
 def warehouse_of(config: "ConfigLike", overrides: Iterable[str] = ()) -> Path:

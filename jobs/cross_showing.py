@@ -32,6 +32,7 @@ from clickcross.features.spec import Cross, Spec
 from clickcross.features.values import NO_TEXTS
 from clickcross.jobs.config import Config, ConfigLike, DateLike, as_date, explain, load_config
 from clickcross.jobs.querying import connected, require_one_query
+from clickcross.jobs.writing import leased
 
 MIN_SUPPORT = 30
 # Beyond this many cells, the rarest are pooled before the members' own effects are fitted.
@@ -185,7 +186,7 @@ class CrossReader:
         history: dict[str, dict[str, Path]] = {day: {} for day in days}
         if days and self._folder and self._fitted and spec.histories.keys() & members:
             # The track records may have to be built.
-            with warehouse.lease():
+            with leased(self._config):
                 history = Histories(warehouse, events, Verdicts(warehouse, events), self._fitted.spec).files(
                     self._folder, days
                 )

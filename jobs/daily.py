@@ -140,14 +140,16 @@ class DailyRun:
         with timed(self._seconds, "encode"):
             features = Features(self._warehouse, self._events, self._config.spec)
             about_to_read = (
-                [] if self._idle or self._model_id() in self._registry.ids() else self._training.days
+                []
+                if self._idle or self._model_id(self._config) in self._registry.ids()
+                else self._training.days
             )
             self.features.encoded.extend(
                 features.update(self._fitted.id, self._planner.window, about_to_read)
             )
             self.features.cut_values.update(features.cut_values(self._planner.window))
 
-    def _model_id(self) -> str:
+    def _model_id(self, config: Config) -> str:
         """A hash of all that decides the model and its verdict, so the same run twice trains once."""
         window, champion = self._planner.window, self._planner.champion
         histories = Histories(
@@ -160,20 +162,22 @@ class DailyRun:
         inputs = (
             self._fitted.id,
             days,
-            settings_fingerprint(self._config),
+            settings_fingerprint(config),
             self._training.mode,
             champion and champion.id,
         )
         return f"{window[-1]}-{self._config.model.short_name}-{fingerprint(inputs)[:10]}"
 
     def _challenger(self) -> tuple[Manifest, bool]:
-        model_id = self._model_id()
+        model_id = self._model_id(self._config)
         is_new = model_id not in self._registry.ids()
         with timed(self.training_seconds, "train"):
             if is_new:
                 # torch takes seconds to import, which a run with nothing to do should not pay.
                 from clickcross.jobs.training import train_challenger
 
+                # A rerun finds its checkpoint here, however many ranks it has.
+                alone = self._config.with_values({"train.workers": 1, "train.backend": "auto"})
                 train_challenger(
                     self._warehouse,
                     self._events,
@@ -181,6 +185,7 @@ class DailyRun:
                     self._training,
                     self._fitted,
                     model_id,
+                    self._registry.work_path / self._model_id(alone),
                     self._until,
                 )
             record_runs(self._warehouse)

@@ -1,11 +1,10 @@
 """`export`: a model's network as ONNX, beside what turns raw rows into its inputs."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from clickcross.features.errors import InputError
-from clickcross.features.files import atomically
+from clickcross.features.files import atomically, copy_file, files_under, located
 from clickcross.jobs.config import ConfigLike
 from clickcross.jobs.scoring import bundle_of
 from clickcross.train.onnx_export import write_onnx
@@ -26,10 +25,12 @@ def export(
     out: str | Path, *, model: str | Path | None = None, config: ConfigLike = "clickcross.yaml"
 ) -> Exported:
     """Exports the champion, a model id, or a bundle's folder. `out` appears only once it is whole and checked."""
-    out, scorer = Path(out).absolute(), Scorer(bundle_of(model, config))
+    out, scorer = located(out).absolute(), Scorer(bundle_of(model, config))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out must name a new or empty folder, and {out} is neither.")
     with atomically(out) as draft:
-        shutil.copytree(scorer.folder, draft, ignore=shutil.ignore_patterns("*.safetensors", ".*"))
+        for file in files_under(scorer.folder):
+            if file.suffix != ".safetensors" and not file.name.startswith("."):
+                copy_file(file, draft / str(file.relative_to(scorer.folder)))
         difference = write_onnx(scorer.network, fields_of(scorer.encoding), draft / ONNX_FILE)
     return Exported(scorer.manifest.id, out, difference)

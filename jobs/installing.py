@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from clickcross.etl.jars import delta_jars
 from clickcross.features.errors import InputError, suggestion
 from clickcross.features.files import atomically
 from clickcross.train.horovod_build import install_horovod
 
-PARTS = ("horovod", "jars", "dags")
+PARTS = ("horovod", "dags")
 DAG_FILE = "clickcross_dags.py"
 
 
@@ -19,15 +18,15 @@ class Installed:
 
 
 def install(part: str, to: str | Path | None = None) -> Installed:
-    """Builds Horovod, fetches Delta's JARs ahead of the first run, or copies the Airflow DAGs into `to`."""
+    """Builds Horovod, or copies the Airflow DAGs into `to`."""
     if part not in PARTS:
         raise InputError(f"There is no part {part!r} to install. {suggestion(part, PARTS)}")
     if (part == "dags") != (to is not None):
         raise InputError(
-            "--to names Airflow's DAG folder: `install dags` needs it, and the other parts take none."
+            "--to names Airflow's DAG folder: `install dags` needs it, and `install horovod` takes none."
         )
     if to is None:
-        return Installed(delta_jars() if part == "jars" else [install_horovod()])
+        return Installed([install_horovod()])
     with atomically(Path(to, DAG_FILE)) as draft:
         draft.write_bytes(resources.files("clickcross.dags").joinpath(DAG_FILE).read_bytes())
     return Installed([Path(to, DAG_FILE)])

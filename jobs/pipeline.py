@@ -1,19 +1,25 @@
 """`run`, and its stages one by one: `ingest`, `features` and `train`."""
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from clickcross.etl import ingest as ingestion
 from clickcross.etl.ingest_plan import Span
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.progress import timed
+from clickcross.features.settings import as_timedelta
 from clickcross.features.values import NO_TEXTS
 from clickcross.jobs.config import Config, ConfigLike, DateLike, as_date, load_config
 from clickcross.jobs.daily import DailyRun, FeaturesResult, Trained
 from clickcross.jobs.writing import leased
 from clickcross.train.memory import require_room, table_bytes
+from clickcross.train.outside import outside_place
 from clickcross.train.settings import require_backend
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 
 @dataclass(frozen=True)
@@ -30,22 +36,30 @@ class RunResult(Trained):
 
 
 def ingest(
-    config: ConfigLike = "clickcross.yaml", *, date: DateLike | None = None, retract: Sequence[str] = ()
+    config: ConfigLike = "clickcross.yaml",
+    *,
+    date: DateLike | None = None,
+    retract: Sequence[str] = (),
+    spark: "SparkSession | None" = None,
 ) -> IngestResult:
     """Reads new and changed log files into `events`; or, with `retract`, removes those files' rows."""
     config, until = load_config(config), _until(date)
-    with leased(config) as warehouse:
+    with leased(config, spark) as warehouse:
         if retract:
             return IngestResult(retracted=ingestion.retract(warehouse, config.logs, retract))
         return ingest_span(config, warehouse, Span(last=until))
 
 
 def features(
-    config: ConfigLike = "clickcross.yaml", *, date: DateLike | None = None, refit: bool = False
+    config: ConfigLike = "clickcross.yaml",
+    *,
+    date: DateLike | None = None,
+    refit: bool = False,
+    spark: "SparkSession | None" = None,
 ) -> FeaturesResult:
     """Counts and checks the window that ends at `date`, then fits and encodes what training will need."""
     config, until = load_config(config), _until(date)
-    with leased(config) as warehouse:
+    with leased(config, spark) as warehouse:
         return DailyRun(config, warehouse, until, full=False, refit=refit).features
 
 
@@ -58,11 +72,16 @@ def train(
     backend: str | None = None,
     full: bool = False,
     promote: bool = True,
+    spark: "SparkSession | None" = None,
 ) -> RunResult:
     """Trains and gates a model on the events already ingested, after whatever feature work is due."""
     config, until = _with_options(config, model, workers, backend), _until(date)
-    with leased(config) as warehouse:
-        return _trained(DailyRun(config, warehouse, until, full, refit=False), promote, None)
+
+    def command() -> RunResult:
+        with leased(config, spark) as warehouse:
+            return _trained(DailyRun(config, warehouse, until, full, refit=False), promote, None)
+
+    return _on_all_ranks(config, command)
 
 
 def run(
@@ -75,12 +94,17 @@ def run(
     full: bool = False,
     promote: bool = True,
     refit: bool = False,
+    spark: "SparkSession | None" = None,
 ) -> RunResult:
     """Does all that is due up to `date`, by default the newest day."""
     config, until = _with_options(config, model, workers, backend), _until(date)
-    with leased(config) as warehouse:
-        ingested = ingest_span(config, warehouse, Span(last=until))
-        return _trained(DailyRun(config, warehouse, until, full, refit), promote, ingested)
+
+    def command() -> RunResult:
+        with leased(config, spark) as warehouse:
+            ingested = ingest_span(config, warehouse, Span(last=until))
+            return _trained(DailyRun(config, warehouse, until, full, refit), promote, ingested)
+
+    return _on_all_ranks(config, command)
 
 
 def ingest_span(config: Config, warehouse: Warehouse, span: Span, force: bool = False) -> IngestResult:
@@ -88,6 +112,14 @@ def ingest_span(config: Config, warehouse: Warehouse, span: Span, force: bool = 
     with timed(seconds, "ingest"):
         done = ingestion.ingest(warehouse, config.logs, span, force)
     return IngestResult(**vars(done), seconds=seconds)
+
+
+def _on_all_ranks(config: Config, command: Callable[[], RunResult]) -> RunResult:
+    if (place := outside_place()) is None:
+        return command()
+    from clickcross.train.crew import joined
+
+    return joined(place, config.train.device, as_timedelta(config.train.timeout)).share(command)
 
 
 def _until(date: DateLike | None) -> datetime.date | None:
@@ -102,7 +134,11 @@ def _with_options(config: ConfigLike, model: str | None, workers: int | None, ba
     known = {name: feature.size(NO_TEXTS) for name, feature in config.features.items()}
     known |= {name: cross.buckets for name, cross in config.crosses.items()}
     used = known if config.model.wide is None else [*config.model.wide, *(config.model.deep or ())]
-    require_room({name: table_bytes(known[name], 1) for name in used}, config.train.workers)
+    place = outside_place()
+    require_room(
+        {name: table_bytes(known[name], 1) for name in used},
+        place.local_size if place else config.train.workers,
+    )
     return config
 
 

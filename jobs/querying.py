@@ -14,6 +14,7 @@ import pyarrow as pa
 from clickcross.etl.views import Views, literal, quoted
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.errors import InputError
+from clickcross.features.files import located
 from clickcross.jobs.config_file import warehouse_of
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def sql_batches(
 ) -> Iterator[pa.RecordBatchReader]:
     """The same as a stream, for results that are larger than memory. `as_text` has DuckDB spell the rarer types."""
     opened, query = (
-        Warehouse(Path(warehouse).expanduser().resolve() if warehouse else warehouse_of(config, overrides)),
+        Warehouse(located(warehouse).resolve() if warehouse else warehouse_of(config, overrides)),
         query or LISTING,
     )
     if not opened.events.exists():

@@ -12,7 +12,7 @@ from jinja2 import Environment, StrictUndefined
 from clickcross.etl.events import Events
 from clickcross.etl.verdicts import Verdicts
 from clickcross.features.errors import InputError
-from clickcross.features.files import write_text
+from clickcross.features.files import located, write_text
 from clickcross.jobs import charts
 from clickcross.jobs.champions import models
 from clickcross.jobs.charts import chart
@@ -33,7 +33,7 @@ class Reported:
 
 def report(config: ConfigLike = "clickcross.yaml", *, out: str | Path = "report.html") -> Reported:
     """Shows the warehouse as it is, and builds nothing."""
-    config, out = load_config(config), Path(out)
+    config, out = load_config(config), located(out)
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out must end in .html, not {out.name!r}.")
     warehouse = config.open_warehouse()

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from clickcross.features import progress
 from clickcross.features.columns import find_column
 from clickcross.features.errors import InputError
-from clickcross.features.files import atomically
+from clickcross.features.files import atomically, located
 from clickcross.features.formats import open_log
 from clickcross.features.formats.base import COMPRESSIONS, LogFile, OnMalformed
 from clickcross.features.formats.folders import folder_values
@@ -48,7 +48,7 @@ def score(
     config: ConfigLike = "clickcross.yaml",
 ) -> Scored:
     """Scores with the champion, a model id, or a bundle's folder, which needs no config."""
-    file, out, seconds = Path(file), Path(out), dict[str, float]()
+    file, out, seconds = located(file), located(out), dict[str, float]()
     if out.resolve() == file.resolve() or out.is_dir():
         raise InputError(
             f"--out must name a new file, and {out} is {'a folder' if out.is_dir() else 'the input'}."
@@ -73,7 +73,7 @@ def score(
 
 def bundle_of(model: str | Path | None, config: ConfigLike) -> Path:
     if model is not None and (Path(model, MANIFEST_FILE).exists() or len(Path(model).parts) > 1):
-        return Path(model)
+        return located(model)
     return Registry(load_config(config).open_warehouse().models).folder(str(model) if model else None)
 
 
@@ -93,7 +93,7 @@ def _open(file: Path, scorer: Scorer) -> LogFile:
         placed = [name for name in scorer.manifest.columns if re.fullmatch(r"c\d+", name)]
         log = _named_by_position(log, placed, source.label)
     log = log.with_constants(
-        {name: value for name, value in folder_values(file).items() if find_column(name, scorer.columns)}
+        {name: value for name, value in folder_values(str(file)).items() if find_column(name, scorer.columns)}
     )
     for column in scorer.columns:
         log.require(column)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def score_spark(
     frame: "DataFrame", *, model: str | Path | None = None, config: ConfigLike = "clickcross.yaml"
 ) -> "DataFrame":
-    """The frame with a column of click probabilities. The executors need clickcross, and the bundle at its path."""
+    """The frame with a column of click probabilities. The executors need clickcross, and to reach the bundle."""
     from pyspark.sql.types import FloatType, StructField, StructType
 
     bundle = Preparer(bundle_of(model, config))
@@ -30,17 +30,17 @@ def score_spark(
     for column in bundle.columns:
         require_column(column, frame.columns, "the data frame")
     # A bundle's history moves on, and a worker may still hold the older one.
-    version = max(path.stat().st_mtime_ns for path in bundle.folder.glob("*.json"))
+    version = max(path.stat().st_mtime for path in bundle.folder.glob("*.json"))
     schema = StructType([*frame.schema, StructField(SCORE, FloatType())])
     return frame.mapInArrow(partial(_scored, bundle.folder, version), schema)
 
 
 @lru_cache(maxsize=1)
-def _scorer(bundle: Path, version: int) -> Scorer:
+def _scorer(bundle: Path, version: float) -> Scorer:
     return Scorer(bundle)
 
 
-def _scored(bundle: Path, version: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _scored(bundle: Path, version: float, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     scorer, problems = _scorer(bundle, version), Problems()
     for batch in batches:
         yield batch.append_column(

@@ -14,7 +14,7 @@ from clickcross.etl.discovery import SourceFile, SourcePath
 from clickcross.etl.ingest_plan import merged_columns
 from clickcross.features.columns import find_column, require_column
 from clickcross.features.errors import InputError
-from clickcross.features.files import write_text
+from clickcross.features.files import is_url, located, write_text
 from clickcross.features.profiling import Verdict, judge_columns
 from clickcross.features.quantities import MARKS
 from clickcross.features.source import Source
@@ -75,7 +75,7 @@ def init(
     force: bool = False,
 ) -> Initialized:
     """Profiles the logs (a file, folder, glob or Delta table) and writes a commented config."""
-    config, logs = Path(config), str(Path(logs).expanduser())
+    config, logs = Path(config), str(located(logs))
     if config.exists() and not force:
         raise InputError(
             f"{config} exists already. Pass --force to replace it, or name another file with -c."
@@ -90,7 +90,7 @@ def init(
         "encoding": encoding,
     }
     try:
-        path = logs if Path(logs).is_absolute() else os.path.relpath(logs, config.parent)
+        path = logs if is_url(logs) or Path(logs).is_absolute() else os.path.relpath(logs, config.parent)
         source = Source.model_validate({"path": path, "label": label, **options})
     except ValidationError as error:
         raise InputError(explain(error)) from None

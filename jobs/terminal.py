@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 
 from clickcross.features import progress
 from clickcross.features.errors import ClickcrossError
+from clickcross.train.outside import outside_place
 
 Result = TypeVar("Result")
 
@@ -20,7 +21,14 @@ Result = TypeVar("Result")
 def execute(work: Callable[[], Result], describe: Callable[[Result], str], as_json: bool) -> None:
     with explained(as_json), narrated():
         result: Any = work()
-    print(json.dumps(asdict(result), default=str, indent=2) if as_json else describe(result))
+    if _speaks():
+        print(json.dumps(asdict(result), default=str, indent=2) if as_json else describe(result))
+
+
+def _speaks() -> bool:
+    """A launcher joins its ranks' output, which must still be one result."""
+    place = outside_place()
+    return place is None or place.rank == 0
 
 
 @contextmanager
@@ -34,7 +42,7 @@ def explained(as_json: bool) -> Iterator[None]:
         # An OSError is the machine's state, such as a full disk: no fault of the code, so no traceback.
         code = error.exit_code if isinstance(error, ClickcrossError) else 1
         print(f"error: {error}", file=sys.stderr)
-        if as_json:
+        if as_json and _speaks():
             print(json.dumps({"error": str(error), "exit_code": code}))
         raise SystemExit(code) from None
 

@@ -1,7 +1,6 @@
 """The train stage: from the window's features to a judged bundle."""
 
 import logging
-import shutil
 from datetime import UTC, date, datetime
 from itertools import chain, pairwise
 from pathlib import Path
@@ -16,14 +15,20 @@ from clickcross.etl.fit import Fitted
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.encoding import Encoding
 from clickcross.features.errors import ClickcrossError, InputError
+from clickcross.features.files import (
+    move_folder,
+    remove,
+)
 from clickcross.features.order import NEWEST
 from clickcross.features.rowgroups import row_groups
+from clickcross.features.settings import as_timedelta
 from clickcross.jobs.config import Config
 from clickcross.jobs.judging import judge_challenger
 from clickcross.jobs.serving import refresh_history
 from clickcross.jobs.training_plan import Planner, Training, settings_fingerprint
-from clickcross.train.bundle import Lineage, Manifest, Outcome
+from clickcross.train.bundle import MANIFEST_FILE, Lineage, Manifest, Outcome
 from clickcross.train.checkpoint import CHECKPOINT_FILE
+from clickcross.train.crew import leading
 from clickcross.train.launch import Launch
 from clickcross.train.memory import require_room
 from clickcross.train.network import bytes_of
@@ -54,11 +59,12 @@ def train_challenger(
     training: Training,
     fitted: Fitted,
     model_id: str,
+    work: Path,
     until: date | None,
 ) -> None:
     """Trains and judges in a working folder, which survives a kill, and then moves the bundle into place."""
     config, champion, registry = planner.config, planner.champion, Registry(warehouse.models)
-    parent, work = champion if training.mode == "warm" else None, registry.work_path / model_id
+    parent = champion if training.mode == "warm" else None
     if not config.source.time:
         log.info("The logs have no time column, so the holdout is a seeded random sample of the newest rows.")
     trained = train_weights(
@@ -96,9 +102,8 @@ def train_challenger(
         *work.glob(".draft-*"),
         *work.glob(".tmp*"),
     ]:
-        leftover.unlink(missing_ok=True)
-    shutil.rmtree(registry.path / model_id, ignore_errors=True)
-    work.rename(registry.path / model_id)
+        remove(leftover)
+    move_folder(work, registry.path / model_id, last=MANIFEST_FILE)
 
 
 def train_weights(
@@ -114,7 +119,10 @@ def train_weights(
     finish: bool = True,
 ) -> Weights:
     """Reads `days` of the window. `seen` is the champion's cut, and `parent` the model to start warm from."""
-    launch = Launch.choose(config.train.workers, config.train.backend, config.train.device)
+    settings = config.train
+    launch = leading.get(None) or Launch.choose(
+        settings.workers, settings.backend, settings.device, as_timedelta(settings.timeout)
+    )
     encoding = Encoding.load(warehouse.encoding_folder(encoding_id))
     require_room(bytes_of(fields_of(encoding), config.model.model_dump()), launch.workers)
     cut = find_cut(events, window, config.holdout, seen)

@@ -31,9 +31,9 @@ class Training:
 
 
 def settings_fingerprint(config: Config) -> str:
-    """Of the settings that decide a model. The checkpoint interval does not."""
+    """Of the settings that decide a model. The checkpoint interval and the time-out do not."""
     sections = config.model_dump(
-        include={"model", "train", "holdout", "gate"}, exclude={"train": {"checkpoint_every"}}
+        include={"model", "train", "holdout", "gate"}, exclude={"train": {"checkpoint_every", "timeout"}}
     )
     return fingerprint(config.spec.fingerprint, sections, config.source.label_delay)
 

@@ -2,16 +2,19 @@ import os
 from pathlib import Path
 
 import pytest
+from pyspark.sql import SparkSession
 from support import CHECKOUT, Project
 from typer.testing import CliRunner
 
+from benchmarks.delta_jars import DELTA_SETTINGS, delta_class_path
 from clickcross import jobs
+from clickcross.etl import spark
 from clickcross.jobs.cli import app
 
 
 def pytest_configure():
-    # On logs this small, the JVM's optimizing compiler and spare threads only compete for the cores.
-    os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
+    os.environ["SPARK_DIST_CLASSPATH"] = delta_class_path()
+    # On logs this small, spare threads only compete for the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
@@ -26,6 +29,20 @@ def trained(tmp_path_factory):
     """A project after one run over three days, with the run's result. Tests only read it."""
     project = Project(tmp_path_factory.mktemp("trained")).deliver_days(range(3))
     return project, jobs.run(project.config, model="wide_deep")
+
+
+@pytest.fixture(scope="session")
+def delta_spark():
+    """A session with delta-spark, in the JVM that the pipeline uses."""
+    context = spark.session().sparkContext
+    conf = context._jsc.sc().conf()
+    conf.set("spark.sql.extensions", DELTA_SETTINGS["spark.sql.extensions"])
+    session = context._jvm.org.apache.spark.sql.classic.SparkSession(context._jsc.sc())
+    conf.remove("spark.sql.extensions")
+    for name, value in (DELTA_SETTINGS | {"spark.sql.session.timeZone": "UTC"}).items():
+        if name != "spark.sql.extensions":
+            session.conf().set(name, value)
+    return SparkSession(context, session)
 
 
 @pytest.fixture

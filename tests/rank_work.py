@@ -1,5 +1,6 @@
 """Work that the tests hand to ranks. It is a module of its own because each rank imports it."""
 
+from clickcross.train.row_optimizer import RowAdagrad
 import os
 import time
 from copy import deepcopy
@@ -35,7 +36,7 @@ def write_groups(folder, sizes, clicks=True):
             "_row": rows,
             "_order": rows,
         }
-        paths.append(str(folder / f"{len(sizes)}-{sum(sizes)}-{start}.parquet"))
+        paths.append(folder / f"{len(sizes)}-{sum(sizes)}-{start}.parquet")
         pq.write_table(
             pa.table(stamps | {"number": rows.astype(np.int32), "a b": np.int32(rows % 7)}), paths[-1]
         )
@@ -48,8 +49,8 @@ def new_trainer(name, group, compiled=True):
     options = ModelSettings(name=name, embedding_dim=4, hidden=[8, 8], rank=2, pair_buckets=100).model_dump()
     rates = Rates(0.001, RowRule(0.05, 3), RowRule(0.05, 3))
     trainer = Trainer(Network(Fields({"number": 1000, "a b": 7}), options), rates, group)
-    for rows in trainer.rows.values():
-        rows.compiled = compiled
+    for side, rows in trainer.rows.items() if not compiled else ():
+        trainer.rows[side] = RowAdagrad(rows.weight, rows.rule, group, rows.starts.tolist())
     return trainer
 
 

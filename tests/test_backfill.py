@@ -109,7 +109,7 @@ def test_a_backfill_commits_as_it_goes(project, monkeypatch):
 
     def die_in_the_second_encode(title, work, items):
         titles.append(title)
-        if titles.count("Encoding") == 2:
+        if title == "Encoding" and titles.count(title) == 2:
             raise KeyboardInterrupt
         return run_tasks(title, work, items)
 

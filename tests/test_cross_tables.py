@@ -15,7 +15,6 @@ from sklearn.linear_model import LogisticRegression
 from support import CONFIG, Project, clickcross, day, logs_of
 
 from clickcross import jobs
-from clickcross.etl import spark
 from clickcross.features.crossing.cells import capped
 from clickcross.features.crossing.collisions import collisions
 from clickcross.features.crossing.lift import with_lift
@@ -66,7 +65,7 @@ def rows(project, query):
     return [tuple(row.values()) for row in jobs.sql(query, warehouse=project.warehouse).to_pylist()]
 
 
-def test_totals_agree_with_events_and_a_huge_cross_stays_bounded(built):
+def test_totals_agree_with_events_and_a_huge_cross_stays_bounded(built, delta_spark):
     totals = "SELECT dt, {} sum(impressions), sum(clicks) FROM {} GROUP BY ALL ORDER BY ALL"
     expected = "SELECT dt, {} count(*), sum(_label) FROM events GROUP BY ALL ORDER BY ALL"
     assert rows(built, totals.format("", "ad_x_price")) == rows(built, expected.format(""))
@@ -78,7 +77,7 @@ def test_totals_agree_with_events_and_a_huge_cross_stays_bounded(built):
         rows(built, "SELECT count(*) <= 800, bool_or(user_id = '(tail)') FROM huge GROUP BY dt")
         == [(True, True)] * 3
     )
-    stats = spark.session().read.format("delta").load(str(built.warehouse / "cross_stats"))
+    stats = delta_spark.read.format("delta").load(str(built.warehouse / "cross_stats"))
     assert stats.where("cross_name = 'huge'").groupBy().sum("impressions").first()[0] == 6000
 
 

@@ -64,7 +64,7 @@ def test_training_resumes_from_its_block_to_the_same_weights(scenario, monkeypat
 
     def save_and_maybe_die(folder, position, *states):
         save(folder, position, *states)
-        positions.append((position.part, len(position.curve), position.blocks))
+        positions.append((position.part, len(position.curve), position.groups))
         if len(positions) == dies_at:
             raise KeyboardInterrupt
 
@@ -91,8 +91,8 @@ def test_training_resumes_from_its_block_to_the_same_weights(scenario, monkeypat
 
 
 def test_a_checkpoint_of_other_row_groups_is_not_resumed(tmp_path):
-    checkpoint.save(tmp_path, checkpoint.Position(layout="before compaction", blocks=3), {}, {})
-    assert checkpoint.load(tmp_path, "before compaction")[0].blocks == 3
+    checkpoint.save(tmp_path, checkpoint.Position(layout="before compaction", groups=3), {}, {})
+    assert checkpoint.load(tmp_path, "before compaction")[0].groups == 3
     assert checkpoint.load(tmp_path, "after compaction") is None
 
 

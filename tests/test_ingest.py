@@ -9,7 +9,7 @@ from deltalake import DeltaTable
 from support import CONFIG, Project, day, logs_of
 
 from clickcross import jobs
-from clickcross.etl import events_writer, spark
+from clickcross.etl import events_writer
 from clickcross.features.formats import columnar
 from clickcross.jobs import InputError
 
@@ -58,7 +58,6 @@ def test_every_row_of_every_format_is_in_events_or_rejects(tmp_path, monkeypatch
     ]
     delta = DeltaTable(project.warehouse / "events")
     assert (delta.protocol().min_reader_version, delta.protocol().min_writer_version) == (1, 2)
-    assert "Apache-Spark" in next(delta.history())["engineInfo"]
 
 
 def test_a_redelivered_file_replaces_its_own_rows_and_no_others(project):
@@ -153,10 +152,10 @@ def test_files_without_a_header_must_be_equally_wide(tmp_path):
         jobs.ingest(project.config)
 
 
-def test_a_table_with_deletion_vectors_is_refused(project):
+def test_a_table_with_deletion_vectors_is_refused(project, delta_spark):
     project.deliver_days([0], 100)
     jobs.ingest(project.config)
     table = f"delta.`{project.warehouse / 'events'}`"
-    spark.session().sql(f"ALTER TABLE {table} SET TBLPROPERTIES (delta.enableDeletionVectors = true)")
+    delta_spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES (delta.enableDeletionVectors = true)")
     with pytest.raises(InputError, match="deletion vectors"):
         jobs.features(project.config)

@@ -1,3 +1,4 @@
+from clickcross.train.row_kernels import CompiledRowAdagrad
 import subprocess
 import sys
 
@@ -53,18 +54,19 @@ def test_which_fields_go_to_which_side():
     assert sides(wide=["b"], deep=["x", "a"]) == {"wide": ["b"], "deep": ["a", "x"]}
 
 
-@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize("kind", [RowAdagrad, CompiledRowAdagrad])
 @pytest.mark.parametrize("dim", [1, 5])
-def test_the_row_update_follows_its_rule_and_touches_nothing_else(compiled, dim):
+def test_the_row_update_follows_its_rule_and_touches_nothing_else(kind, dim):
     torch.manual_seed(dim)
     weight = torch.randn(30, dim)
     expected, squares, touched = weight.double().numpy().copy(), np.ones(30), np.zeros(30)
-    optimizer = RowAdagrad(weight, RowRule(rate=0.3, l2=2), Group(), starts=[0, 8])
+    optimizer = kind(weight, RowRule(rate=0.3, l2=2), Group(), starts=[0, 8])
     optimizer.spreads[1] = 0.5
-    optimizer.compiled = compiled
     for now in (0.1, 0.2, 0.7):
         rows, grads = torch.randint(20, (12,), dtype=torch.int32), torch.randn(12, dim)
-        optimizer.step(list(map(optimizer.summed_by_row, rows.split(7), grads.split(7))), now)
+        for part in zip(rows.split(2), grads.split(2), strict=True):
+            optimizer.add(*part)
+        optimizer.step(now)
         for row in rows.unique().tolist():
             grad = grads[rows == row].sum(0).numpy()
             squares[row] += (grad**2).mean()

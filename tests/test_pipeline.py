@@ -9,7 +9,6 @@ from sklearn.metrics import log_loss, roc_auc_score
 from support import CONFIG, Project, clickcross, day, listening_addresses, logs_of
 
 from clickcross import jobs
-from clickcross.etl import spark
 from clickcross.jobs import InputError, NeedsAttention, Scorer
 from clickcross.train import recipe
 from clickcross.train.bundle import Manifest
@@ -52,10 +51,10 @@ def test_counts_equal_a_group_by_of_the_events(trained):
     assert set(counts.group_by("column").agg(pl.sum("impressions"))["impressions"]) == {len(events)}
 
 
-def test_spark_reads_every_table_and_listens_only_on_loopback(trained):
+def test_spark_reads_every_table_and_listens_only_on_loopback(trained, delta_spark):
     project, _ = trained
     for name in ("events", "rejects", "counts", "vocabulary", "features"):
-        rows = spark.session().read.format("delta").load(str(project.warehouse / name)).toArrow()
+        rows = delta_spark.read.format("delta").load(str(project.warehouse / name)).toArrow()
         ours = project.table(name)
         assert pl.DataFrame(rows).sort(ours.columns).equals(ours.sort(ours.columns))
     addresses = listening_addresses(psutil.Process())

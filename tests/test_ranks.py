@@ -1,5 +1,6 @@
 """Two real ranks, on each backend."""
 
+from datetime import timedelta
 import json
 import subprocess
 import time
@@ -19,6 +20,7 @@ from clickcross.train import launch, settings
 from clickcross.train.collectives import Group
 from clickcross.train.launch import Launch
 
+PATIENT = timedelta(minutes=5)
 # Row group sizes, the batch size, and whether there are any clicks.
 CASES = {
     "uneven shards": ([300, 7, 41], 64, True),
@@ -48,7 +50,7 @@ def ranks(backend, tmp_path_factory):
         name: (rank_work.write_groups(folder, sizes, clicks), batch)
         for name, (sizes, batch, clicks) in CASES.items()
     }
-    return Launch.choose(2, backend, "cpu").run(partial(rank_work.step_and_epochs, cases))
+    return Launch.choose(2, backend, "cpu", PATIENT).run(partial(rank_work.step_and_epochs, cases))
 
 
 def test_the_transport_is_the_one_asked_for(ranks, backend):
@@ -121,22 +123,22 @@ def test_the_command_trains_on_two_ranks_and_listens_only_on_loopback(ready, bac
 def test_a_failed_rank_ends_the_job(backend, how, error, message):
     before = set(psutil.Process().children())
     with pytest.raises(error, match=message):
-        Launch.choose(2, backend, "cpu").run(partial(rank_work.fail_on_rank_one, how))
+        Launch.choose(2, backend, "cpu", PATIENT).run(partial(rank_work.fail_on_rank_one, how))
     assert set(psutil.Process().children()) <= before
 
 
 def test_without_horovod_workers_use_torch_and_asking_says_how_to_get_it(monkeypatch):
-    assert Launch.choose(2, "auto", "cpu").backend == "horovod"
+    assert Launch.choose(2, "auto", "cpu", PATIENT).backend == "horovod"
     for module in (launch, settings):
         monkeypatch.setattr(module, "find_spec", lambda name: None)
-    assert Launch.choose(2, "auto", "cpu").backend == "torch"
+    assert Launch.choose(2, "auto", "cpu", PATIENT).backend == "torch"
     with pytest.raises(InputError, match="clickcross install horovod"):
-        Launch.choose(2, "horovod", "cpu")
+        Launch.choose(2, "horovod", "cpu", PATIENT)
 
 
 def test_each_rank_needs_its_own_gpu():
     with pytest.raises(InputError, match="GPU of its own"):
-        Launch.choose(torch.cuda.device_count() + 1, "torch", "cuda")
+        Launch.choose(torch.cuda.device_count() + 1, "torch", "cuda", PATIENT)
 
 
 def test_horovod_has_nccl_wherever_torch_has_cuda():

@@ -8,7 +8,6 @@ import pyarrow.orc as orc
 from support import CONFIG, Project, day, logs_of
 
 from clickcross import jobs
-from clickcross.etl import spark
 
 AD = {"features": {"ad": {"type": "id"}}, "crosses": {}}
 
@@ -38,10 +37,10 @@ def test_json_lines_and_orc_in_hive_folders(tmp_path):
     ]
 
 
-def test_a_delta_table_with_deletion_vectors_and_column_mapping(tmp_path):
+def test_a_delta_table_with_deletion_vectors_and_column_mapping(tmp_path, delta_spark):
     source = {"path": "table", "label": "clicked", "time": "the time", "timezone": "Asia/Shanghai"}
     project, table = Project(tmp_path, source=source, **AD), f"delta.`{tmp_path / 'table'}`"
-    session = spark.session().newSession()
+    session = delta_spark
     session.conf.set("spark.sql.parquet.outputTimestampType", "INT96")
     session.sql(f"""
         CREATE TABLE {table} USING delta PARTITIONED BY (day)

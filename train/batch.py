@@ -1,6 +1,6 @@
 """What the training loop eats."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -42,12 +42,12 @@ class Batch(NamedTuple):
             inputs = Inputs(ids[rows], None if numbers is None else numbers[rows], tuple(items))
             yield Batch(inputs, self.labels[rows], None if self.weights is None else self.weights[rows])
 
-    def to(self, device: torch.device) -> "Batch":
-        return self if device.type == "cpu" else _moved(self, device)
+    def mapped(self, change: Callable[[torch.Tensor], Any]) -> "Batch":
+        return _mapped(self, change)
 
 
-def _moved(part: Any, device: torch.device) -> Any:
+def _mapped(part: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(part, tuple):
-        parts = [_moved(one, device) for one in part]
+        parts = [_mapped(one, change) for one in part]
         return type(part)(*parts) if hasattr(part, "_fields") else tuple(parts)
-    return None if part is None else part.to(device, non_blocking=True)
+    return None if part is None else change(part)

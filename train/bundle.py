@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from clickcross.features.errors import InputError, require_format
+from clickcross.features.files import write_text
 from clickcross.features.source import Source
 
 FORMAT = 1
@@ -32,6 +33,8 @@ class Outcome(BaseModel):
     device: str
     precision: str
     rows_per_second: int
+    # What each rank put into the exchanges.
+    bytes_a_step: int
 
 
 class Verdict(BaseModel):
@@ -89,7 +92,7 @@ class Manifest(BaseModel):
         return max(self.days)
 
     def save(self, folder: Path) -> None:
-        (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=2), encoding="utf-8")
+        write_text(folder / MANIFEST_FILE, self.model_dump_json(indent=2))
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":

@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel
 from safetensors import safe_open
 
+from clickcross.features.files import local_copy
 from clickcross.train.tensor_files import save_tensors
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
@@ -16,11 +17,11 @@ State = dict[str, torch.Tensor]
 
 
 class Position(BaseModel):
-    # A fingerprint of the row groups. Blocks mean other rows once a table is rewritten.
+    # A fingerprint of the row groups. A count of them means other rows once a table is rewritten.
     layout: str
-    # The rows being learned, and how many blocks of this pass over them are done.
+    # The rows being learned, and how many row groups of this pass over them are done.
     part: Literal["train", "validation", "holdout", "everything"] = "train"
-    blocks: int = 0
+    groups: int = 0
     # The validation metrics after each finished epoch.
     curve: list[dict[str, float | None]] = []
     best_epoch: int = 0
@@ -38,7 +39,7 @@ def load(folder: Path, layout: str) -> tuple[Position, State, State] | None:
     """The position, the state there, and the state of the best epoch so far."""
     if not (folder / CHECKPOINT_FILE).exists():
         return None
-    with safe_open(folder / CHECKPOINT_FILE, "pt") as file:
+    with local_copy(folder / CHECKPOINT_FILE) as path, safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
         position = Position.model_validate_json(file.metadata()["position"])
     best = {name.removeprefix(BEST): tensor for name, tensor in tensors.items() if name.startswith(BEST)}

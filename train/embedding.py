@@ -53,6 +53,7 @@ class Embeddings(nn.Module):
         ids, numbers, self.bag_columns = (
             [at for at, name in enumerate(own) if name in chosen] for own in by_shape
         )
+        self._run = slice(ids[0], ids[-1] + 1) if ids and ids[-1] - ids[0] + 1 == len(ids) else None
         self.singles = len(ids) + len(numbers)
         *self.starts, rows = accumulate((fields.sizes[name] for name in self.names), initial=0)
         self.register_buffer(
@@ -67,10 +68,11 @@ class Embeddings(nn.Module):
 
     def rows_of(self, inputs: Inputs) -> torch.Tensor:
         """Every table row that the inputs use, flat."""
-        ids = inputs.ids.index_select(1, self.id_columns)
+        # The features come before the crosses, so the columns are usually one run.
+        ids = inputs.ids[:, self._run] if self._run else inputs.ids.index_select(1, self.id_columns)
         if (numbers := self._numbers(inputs)) is not None:
             ids = torch.cat([ids, numbers.isnan().int()], 1)
-        rows = (ids + self.offsets[: self.singles]).view(-1)
+        rows = (ids + self.offsets[: self.singles]).reshape(-1)
         starts = zip(self.bag_columns, self.starts[self.singles :], strict=True)
         return (
             torch.cat([rows, *(inputs.bags[at].ids + start for at, start in starts)])

@@ -11,6 +11,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, NamedTuple, TypeVar
@@ -18,8 +19,9 @@ from typing import IO, NamedTuple, TypeVar
 import torch
 
 from clickcross.features import progress
-from clickcross.features.errors import ClickcrossError, InputError
+from clickcross.features.errors import ClickcrossError
 from clickcross.train.collectives import Group
+from clickcross.train.devices import device_type
 from clickcross.train.settings import Backend, require_backend
 
 Result = TypeVar("Result")
@@ -29,21 +31,15 @@ class Launch(NamedTuple):
     workers: int
     backend: Backend
     device: str
+    timeout: timedelta
 
     @classmethod
-    def choose(cls, workers: int, backend: Backend, device: str) -> "Launch":
-        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        if device == "auto":
-            device = "cuda" if gpus else "cpu"
-        if device == "cuda" and workers > gpus:
-            raise InputError(
-                f"Each worker needs a GPU of its own: {workers} asked for, {gpus} found. "
-                "Use fewer workers, or set train.device to cpu."
-            )
+    def choose(cls, workers: int, backend: Backend, device: str, timeout: timedelta) -> "Launch":
+        device = device_type(device, workers)
         require_backend(backend)
         if backend == "auto":
             backend = "horovod" if find_spec("horovod") else "torch"
-        return cls(workers, backend, device)
+        return cls(workers, backend, device, timeout)
 
     def run(self, work: Callable[[Group, torch.device], Result]) -> list[Result]:
         """Every rank's result of `work`, which must pickle. When one rank fails, all are ended."""
@@ -67,7 +63,8 @@ class Launch(NamedTuple):
             **os.environ,
             **shared,
             **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HOROVOD_GLOO_IFACE"], loopback),
-            **dict.fromkeys(["HOROVOD_RANK", "HOROVOD_LOCAL_RANK"], str(rank)),
+            **dict.fromkeys(["HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "RANK"], str(rank)),
+            "WORLD_SIZE": str(self.workers),
             "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // self.workers)),
         }
         # -P keeps the working folder, with whatever modules it holds, off the import path.
@@ -102,7 +99,7 @@ def _await(ranks: list["subprocess.Popen[bytes]"], folder: Path) -> None:
             progress.report(*json.loads(line))
         elif (status := ranks[rank].wait()) == 0:
             running -= 1
-        elif errors := sorted(folder.glob("*.error")):
+        elif errors := sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns):
             raise pickle.loads(errors[0].read_bytes())
         else:
             said = (folder / f"{rank}.log").read_text(errors="replace")[-3000:]

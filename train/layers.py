@@ -9,6 +9,9 @@ from torch import nn
 
 from clickcross.features.errors import InputError
 
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")
+MANY_PRODUCTS = 1 << 24
+
 
 class Pace(NamedTuple):
     """How a model's embeddings learn: factors on the config's rate and L2, and the scale that they start at."""
@@ -41,11 +44,26 @@ class Crossing(nn.Module):
         return int(options["embedding_dim"])
 
 
+class Linear(nn.Linear):
+    """For many rows on a CPU, as a 1x1 convolution: that goes to oneDNN, up to twice as fast as torch's product."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        is_plain = (
+            x.is_cpu and x.dim() == 2 and x.dtype != torch.float64 and not torch.compiler.is_compiling()
+        )
+        if not (is_plain and HAS_ONEDNN and len(x) * self.weight.numel() >= MANY_PRODUCTS):
+            return super().forward(x)
+        kind = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+        image, weight = x.to(kind)[None, :, None].permute(0, 3, 1, 2), self.weight.to(kind)[:, :, None, None]
+        bias = None if self.bias is None else self.bias.to(kind)
+        return torch.mkldnn_convolution(image, weight, bias, (0, 0), (1, 1), (1, 1), 1)[0, :, :, 0].T
+
+
 class Mlp(nn.Sequential):
     """[rows, inputs] -> [rows, hidden[-1]], with a ReLU after every layer."""
 
     def __init__(self, inputs: int, hidden: Sequence[int]) -> None:
-        layers = ((nn.Linear(*sizes), nn.ReLU(inplace=True)) for sizes in pairwise([inputs, *hidden]))
+        layers = ((Linear(*sizes), nn.ReLU(inplace=True)) for sizes in pairwise([inputs, *hidden]))
         super().__init__(*(module for layer in layers for module in layer))
 
 
@@ -69,7 +87,21 @@ class Deep(nn.Sequential):
 
 def pairwise_products(embedded: torch.Tensor) -> torch.Tensor:
     """The sum over i<j of <e_i, e_j>, which is half of |sum e_i|^2 - sum |e_i|^2: [rows, fields, dim] -> [rows]."""
-    return (embedded.sum(1).square().sum(1) - (embedded * embedded).sum((1, 2))) / 2
+    return _PairwiseProducts.apply(embedded)
+
+
+class _PairwiseProducts(torch.autograd.Function):
+    """Its own gradient, sum e - e_i, takes one pass over the embeddings where autograd's takes four."""
+
+    @staticmethod
+    def forward(context: Any, embedded: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(embedded, total := embedded.sum(1))
+        return (total.square().sum(1) - torch.linalg.vector_norm(embedded.flatten(1), dim=1).square()) / 2
+
+    @staticmethod
+    def backward(context: Any, grad: torch.Tensor) -> torch.Tensor:
+        embedded, total = context.saved_tensors
+        return torch.addcmul((total * grad[:, None])[:, None], embedded, grad[:, None, None], value=-1)
 
 
 def pair_places(field_names: Sequence[str], pairs: Sequence[Sequence[str]] | None) -> torch.Tensor:

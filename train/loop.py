@@ -1,6 +1,7 @@
 """The training loop. It takes any batches, and needs only torch and NumPy."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from importlib.util import find_spec
 from math import log
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from clickcross.train.batch import Batch
 from clickcross.train.collectives import Group
 from clickcross.train.dense_optimizer import FusedAdam
+from clickcross.train.devices import keep_freed_memory, on_device
 from clickcross.train.metrics import Metrics, MetricSums
 from clickcross.train.network import Network
 from clickcross.train.row_optimizer import RowAdagrad, RowRule
@@ -29,11 +31,12 @@ class Rates(NamedTuple):
     deep: RowRule
 
 
-def has_native_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+def row_optimizer(device: torch.device) -> type[RowAdagrad]:
+    if device.type != "cpu" or find_spec("numba") is None:
+        return RowAdagrad
+    from clickcross.train.row_kernels import CompiledRowAdagrad
+
+    return CompiledRowAdagrad
 
 
 class Trainer:
@@ -55,10 +58,11 @@ class Trainer:
         self._offset = -log(negative_rate)
         self.network, self.group, self.bf16 = network, group or Group(), bf16
         self.device = network.bias.device
+        keep_freed_memory()
         pace = network.model.pace
         deep = RowRule(rates.deep.rate * pace.rate, rates.deep.l2 * pace.l2)
         self.rows = {
-            side: RowAdagrad(
+            side: row_optimizer(self.device)(
                 table.weight,
                 deep if side == "deep" else rates.wide,
                 self.group,
@@ -97,30 +101,30 @@ class Trainer:
             self.rows["deep"].spreads[at] = embedding_spread(spreads[name], support)
             own.mul_(max(support, 0.1))
 
-    def learn(self, batches: Iterable[Batch], epochs_a_step: float) -> None:
+    def learn(
+        self, batches: Iterable[Batch], epochs_a_step: float, stepped: Callable[[], object] = bool
+    ) -> None:
         if not self.network.training:
             self.network.train()
-        for batch in batches:
+        for batch in on_device(batches, self.device):
             self._clock += epochs_a_step
-            self._step(
-                batch.to(self.device), min(max(epochs_a_step / AVERAGED_EPOCHS, 1 / AVERAGED_STEPS), 1)
-            )
+            self._step(batch, min(max(epochs_a_step / AVERAGED_EPOCHS, 1 / AVERAGED_STEPS), 1))
+            stepped()
 
     def settle(self) -> None:
         """Ends a pass."""
         self._dense.settle()
 
     def _step(self, batch: Batch, averaging: float) -> None:
-        by_row: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = {side: [] for side in self.rows}
         dense: list[torch.Tensor] = []
         for part in self._parts(batch):
             rows, grads = self._gradients(part)
             for side, own in zip(rows, grads, strict=False):
-                by_row[side].append(self.rows[side].summed_by_row(rows[side], own))
+                self.rows[side].add(rows[side], own)
             own_dense = [grad.contiguous() for grad in grads[len(rows) :]]
             dense = list(torch._foreach_add(dense, own_dense)) if dense else own_dense
-        for side, sums in by_row.items():
-            self.rows[side].step(sums, self._clock.item())
+        for optimizer in self.rows.values():
+            optimizer.step(self._clock.item())
         self._dense.step(self._summed_over_ranks(dense), averaging)
 
     def _parts(self, batch: Batch) -> Iterable[Batch]:
@@ -166,7 +170,7 @@ class Trainer:
     def _sums(self, batches: Iterable[Batch]) -> MetricSums:
         sums = MetricSums(self.device)
         self.network.eval()
-        for batch in batches:
-            for part in self._parts(batch.to(self.device)):
+        for batch in on_device(batches, self.device):
+            for part in self._parts(batch):
                 sums.add(self.network(part.inputs), part.labels, part.weights)
         return sums

@@ -31,26 +31,32 @@ ARRAYS: dict[str, list[type]] = {
 
 
 class _Piece:
-    """One row group, posing as a file of one row whose cells are whole arrays.
+    """One row group, posing as a file of one row that holds all its arrays end to end.
 
-    Petastorm takes neither lists of different lengths nor names that are not identifiers.
+    Petastorm takes no lists of different lengths, and spends longer on each column than Arrow takes to read it.
     """
 
     partition_keys = ()
 
     def __init__(self, group: RowGroup, columns: Mapping[str, str]) -> None:
-        self.path, self._group, self._columns = group.path, group, columns
+        self.path, self._group, self._columns = str(group.path), group, columns
 
     def get_metadata(self) -> Any:
-        schema = pa.schema([(f"f{at}", pa.list_(pa.uint8())) for at in range(len(_types(self._columns)))])
+        schema = pa.schema([(name, pa.list_(pa.uint8())) for name in ("data", "ends")])
         return SimpleNamespace(schema=SimpleNamespace(to_arrow_schema=lambda: schema))
 
     def read(self, columns: set[str], partitions: None) -> pa.Table:
         read, arrays = self._group.read(list(self._columns)), list[np.ndarray]()
         for name, shape in self._columns.items():
             arrays += Bag.of(read[name]) if shape == "bag" else [read[name].to_numpy(zero_copy_only=False)]
-        cells = (pa.ListArray.from_arrays([0, array.nbytes], array.view(np.uint8)) for array in arrays)
-        return pa.table({f"f{at}": cell for at, cell in enumerate(cells)})
+        ends = np.cumsum([array.nbytes for array in arrays])
+        cells = {
+            "data": np.concatenate([array.view(np.uint8) for array in arrays]),
+            "ends": ends.view(np.uint8),
+        }
+        return pa.table(
+            {name: pa.ListArray.from_arrays([0, len(cell)], cell) for name, cell in cells.items()}
+        )
 
 
 def _types(columns: Mapping[str, str]) -> list[type]:
@@ -62,7 +68,7 @@ class _Dataset:
 
     metadata = common_metadata = partitions = None
 
-    def __init__(self, pieces: list[_Piece]) -> None:
+    def __init__(self, pieces: Sequence[Any]) -> None:
         self.pieces, self.fs = pieces, self
 
     def open(self, path: str) -> str:
@@ -70,7 +76,7 @@ class _Dataset:
 
 
 @cache
-def _petastorm() -> SimpleNamespace:
+def petastorm() -> SimpleNamespace:
     removed = {"pyarrow.filesystem": "LocalFileSystem", "pyarrow.hdfs": "HadoopFileSystem"}
     for module, class_name in removed.items():
         sys.modules[module] = ModuleType(module)
@@ -90,27 +96,32 @@ def _petastorm() -> SimpleNamespace:
     return SimpleNamespace(Reader=reader.Reader, Worker=arrow_reader_worker.ArrowReaderWorker, Pool=DummyPool)
 
 
+def open_reader(pieces: Sequence[Any], pool: Any, shuffle: bool = False) -> Any:
+    return petastorm().Reader(
+        _Dataset(pieces),
+        pieces[0].path,
+        reader_pool=pool,
+        worker_class=petastorm().Worker,
+        is_batched_reader=True,
+        shuffle_row_groups=shuffle,
+    )
+
+
 def read_row_groups(groups: Sequence[RowGroup], columns: Mapping[str, str]) -> Iterator[list[Field]]:
     """Each row group's columns, which are given with their shapes, through Petastorm's batch reader."""
     if not groups:
         return
-    petastorm = _petastorm()
     # The in-thread pool is the one that keeps order. It naps when it outruns Petastorm's ventilator,
     # whose queue is as long as the pool has workers: so let that queue take everything first.
-    pool = petastorm.Pool()
+    pool = petastorm().Pool()
     pool.workers_count = len(groups)
-    with petastorm.Reader(
-        _Dataset([_Piece(group, columns) for group in groups]),
-        groups[0].path,
-        reader_pool=pool,
-        worker_class=petastorm.Worker,
-        is_batched_reader=True,
-        shuffle_row_groups=False,
-    ) as reader:
+    with open_reader([_Piece(group, columns) for group in groups], pool) as reader:
         while not reader.ventilator.completed():
             time.sleep(0.001)
         for batch in reader:
-            arrays = (getattr(batch, f"f{at}")[0].view(kind) for at, kind in enumerate(_types(columns)))
+            arrays = map(
+                np.ndarray.view, np.split(batch.data[0], batch.ends[0].view(np.int64)), _types(columns)
+            )
             yield [Bag(*islice(arrays, 3)) if shape == "bag" else next(arrays) for shape in columns.values()]
 
 

@@ -22,6 +22,7 @@ from clickcross.features.times import detect_time_format, is_plausible, read_tim
 from clickcross.features.track_record import load_records
 from clickcross.features.values import as_text, column_of
 from clickcross.train.bundle import Manifest
+from clickcross.train.registry import bundle_at
 from clickcross.train.served_history import ServedHistory
 
 # The logs may hold no time after now, but a row to score may.
@@ -53,8 +54,7 @@ class Problems:
 
 class Preparer:
     def __init__(self, bundle: str | Path) -> None:
-        # Resolved once, so that a champion that moves meanwhile cannot mix two bundles.
-        self.folder = Path(bundle).resolve()
+        self.folder = bundle_at(bundle)
         self.manifest = Manifest.load(self.folder)
         with intact(self.folder):
             self.encoding = Encoding.load(self.folder)

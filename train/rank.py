@@ -10,11 +10,10 @@ from pathlib import Path
 import torch
 
 from clickcross.features import progress
-from clickcross.features.errors import ClickcrossError, InputError
+from clickcross.features.errors import ClickcrossError
 from clickcross.features.files import atomically
-from clickcross.train.collectives import Group, HorovodGroup, TorchGroup
-from clickcross.train.launch import Launch
-from clickcross.train.settings import HOW_TO_GET_HOROVOD
+from clickcross.train.collectives import HorovodGroup, TorchGroup
+from clickcross.train.devices import device_of
 
 
 def main(folder: Path, rank: int) -> None:
@@ -27,11 +26,13 @@ def main(folder: Path, rank: int) -> None:
     # Last, so that a user's own model is found, and their other modules shadow nothing.
     sys.path += json.loads((folder / "path.json").read_bytes())
     launch, work = pickle.loads((folder / "work.pickle").read_bytes())
-    device = torch.device("cuda", rank) if launch.device == "cuda" else torch.device("cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    device = device_of(launch.device, rank, launch.workers)
     try:
-        group = _join(launch, rank, device, folder)
+        group = (
+            TorchGroup(device, launch.timeout, folder / "meeting")
+            if launch.backend == "torch"
+            else HorovodGroup(device, launch.timeout)
+        )
         (folder / f"{rank}.result").write_bytes(pickle.dumps(work(group, device)))
     except ClickcrossError as error:
         with atomically(folder / f"{rank}.error") as draft:
@@ -40,15 +41,6 @@ def main(folder: Path, rank: int) -> None:
     # No rank may hang up while another is still in its last exchange.
     group.sum_(torch.zeros(1, device=device))
     group.close()
-
-
-def _join(launch: Launch, rank: int, device: torch.device, folder: Path) -> Group:
-    if launch.backend == "torch":
-        return TorchGroup(rank, launch.workers, device, folder / "meeting")
-    try:
-        return HorovodGroup(device)
-    except ImportError as error:
-        raise InputError(f"Horovod was not built for this torch ({error}). {HOW_TO_GET_HOROVOD}") from None
 
 
 def _end_with_launcher() -> None:

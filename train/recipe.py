@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from math import ceil, isfinite, log
 from pathlib import Path
 
@@ -18,8 +18,9 @@ from clickcross.train.batch import Batch
 from clickcross.train.bundle import OPTIMIZER_FILE, WEIGHTS_FILE, Outcome
 from clickcross.train.checkpoint import Position
 from clickcross.train.collectives import Group
+from clickcross.train.devices import has_native_bf16
 from clickcross.train.embedding import Fields
-from clickcross.train.loop import Rates, Trainer, has_native_bf16
+from clickcross.train.loop import Rates, Trainer
 from clickcross.train.network import Network
 from clickcross.train.row_optimizer import RowRule
 from clickcross.train.selection import Selection
@@ -96,7 +97,7 @@ class TrainJob:
     @property
     def layout(self) -> str:
         parts = (self.train, self.validation, self.holdout)
-        return fingerprint([[group._replace(path="") for group in part.groups] for part in parts])
+        return fingerprint([[group[1:] for group in part.groups] for part in parts])
 
     def __call__(self, group: Group, device: torch.device) -> Outcome:
         # For a user's own model, which may draw random numbers as it trains.
@@ -120,7 +121,7 @@ class Recipe:
             network, Rates(settings.dense_rate, wide, deep), group, bf16, settings.negative_rate
         )
         self._position, self._best_state = Position(layout=job.layout), dict[str, torch.Tensor]()
-        self._saved_at = time.monotonic()
+        self._saved_at, self._steps, self._sent = time.monotonic(), 0, 0
 
     def run(self) -> Outcome:
         job, trainer = self._job, self._trainer
@@ -158,6 +159,7 @@ class Recipe:
             device=trainer.device.type,
             precision="bf16" if trainer.bf16 else "fp32",
             rows_per_second=round(position.rows_learned / position.seconds),
+            bytes_a_step=self._sent // max(self._steps, 1),
         )
 
     def _finish(self) -> None:
@@ -224,24 +226,24 @@ class Recipe:
             position.part, self._best_state = "validation", {}
 
     def _learn(self, title: str, rows: Selection, epoch: int = 0) -> None:
-        """One pass, from the block that the position names."""
+        """One pass, from where the position says."""
         job, position, started = self._job, self._position, time.perf_counter()
-        stream = Stream(rows, job.reading, self._group, (job.settings.seed, epoch))
-        rows_due, steps = stream.rows_from(position.blocks), stream.steps - stream.steps_from(position.blocks)
-        rows_taken = 0
-        for block in stream.blocks(position.blocks):
-            for batch in block.batches:
-                self._trainer.learn([batch], rows.rows / job.epoch_rows / stream.steps)
-                steps += 1
-                progress.report(title, steps, stream.steps)
-            position.blocks, rows_taken = position.blocks + 1, rows_taken + block.rows
+        stream = Stream(rows, job.reading, self._group, (job.settings.seed, epoch), position.groups)
+        rows_due, rows_taken, steps, sent = stream.rows, 0, count(1), self._group.sent
+        for block in stream.blocks():
+            epochs_a_step = block.all_rows / job.epoch_rows / len(block.batches)
+            self._trainer.learn(
+                block.batches, epochs_a_step, lambda: progress.report(title, next(steps), stream.steps)
+            )
+            position.groups, rows_taken = block.done, rows_taken + block.rows
             self._checkpoint()
+        self._steps, self._sent = self._steps + stream.steps, self._sent + self._group.sent - sent
         self._trainer.settle()
         taken = torch.tensor([rows_taken], device=self._trainer.device)
         self._group.sum_(taken)
         if taken.item() != rows_due:
             raise ClickcrossError(f"{title}: the ranks took {taken.item():,} rows of {rows_due:,}.")
-        position.blocks = 0
+        position.groups = 0
         position.rows_learned += rows_due
         position.seconds += time.perf_counter() - started
 
@@ -261,8 +263,8 @@ class Recipe:
         if not all(tensor.isfinite().all() for tensor in network.state_dict().values()):
             raise _diverged()
         digest = network.digest()
-        own = torch.tensor([list(bytes.fromhex(digest))], dtype=torch.int32, device=self._trainer.device)
-        if (self._group.gather(own) != own).any():
+        own = torch.tensor(list(bytes.fromhex(digest)), dtype=torch.int32, device=self._trainer.device)
+        if not all(map(own.equal, self._group.gather(own))):
             raise ClickcrossError("The ranks ended with different weights, so nothing is published.")
         return digest
 

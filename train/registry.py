@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from clickcross.features.errors import InputError, suggestion
-from clickcross.features.files import atomically, write_text
+from clickcross.features.files import atomically, is_remote, located, write_text
 from clickcross.train.bundle import MANIFEST_FILE, Manifest
 
 
@@ -18,10 +18,18 @@ class Reign(BaseModel):
     rolled_back: list[str] = []
 
 
+def bundle_at(spelled: str | Path) -> Path:
+    """The bundle's own folder, so that a champion that moves meanwhile cannot mix two."""
+    path = located(spelled)
+    registry = Registry(path.parent)
+    return registry.folder() if is_remote(path) and path == registry.champion_path else path.resolve()
+
+
 class Registry:
     def __init__(self, path: Path) -> None:
         self.path = path
-        # A link that moves in one step, so whatever serves from it always finds a whole bundle.
+        # A link that moves in one step, so whatever serves from it always finds a whole bundle. S3 has no
+        # links, so there `bundle_at` follows the record.
         self.champion_path = path / "champion"
         self.work_path = path / "_training"
         self._reign_path = path / "_champions.json"
@@ -57,6 +65,11 @@ class Registry:
             raise InputError(f"There is no model {chosen!r} in {self.path}. {suggestion(chosen, self.ids())}")
         return self.path / chosen
 
+    def unfinished(self) -> list[Path]:
+        """The folders that are left of bundles whose deletion, or whose move into place, was cut short."""
+        whole = self.ids()
+        return [folder for folder in self.path.glob("[0-9]*") if folder.name not in whole]
+
     def promote(self, model_id: str) -> None:
         """Also releases a hold."""
         chosen, reign = self.folder(model_id).name, self.reign()
@@ -77,7 +90,7 @@ class Registry:
     def settle(self) -> bool:
         """Points the link at the recorded champion. True if that finished a move that was killed halfway."""
         link, champion = self.champion_path, self.champion()
-        if champion is None or (link.is_symlink() and link.readlink().name == champion):
+        if champion is None or is_remote(link) or (link.is_symlink() and link.readlink().name == champion):
             return False
         was_link = link.is_symlink()
         # Copying a warehouse may turn the link into a folder.

@@ -1,7 +1,6 @@
 """The optimizer of an embedding table. A step touches, and ranks exchange, only the rows in the batch."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -29,46 +28,47 @@ class RowAdagrad:
         self, weight: torch.Tensor, rule: RowRule, group: Group, starts: Sequence[int] = (0,)
     ) -> None:
         """`starts` has the first row of each field."""
-        self.starts = torch.tensor(starts, dtype=torch.int32, device=weight.device)
+        self.starts = torch.tensor(starts, device=weight.device)
         self.spreads = weight.new_ones(len(starts))
         self.weight, self.rule, self.group = weight, rule, group
         self.squares = weight.new_full((len(weight),), INITIAL_SQUARES)
         self.touched_at = weight.new_zeros(len(weight), dtype=torch.float64)
-        self.compiled = weight.is_cpu and find_spec("numba") is not None
-        self._slots = torch.full((len(weight) if self.compiled else 0,), -1, dtype=torch.int32)
+        self._added: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def step(self, parts: Sequence[tuple[torch.Tensor, torch.Tensor]], now: float) -> None:
-        """Takes what `summed_by_row` made of each part of a batch, and the time in epochs."""
-        rows, grads = (
-            parts[0] if len(parts) == 1 else self.summed_by_row(*map(torch.cat, zip(*parts, strict=True)))
-        )
+    def add(self, rows: torch.Tensor, grads: torch.Tensor) -> None:
+        """Gradients for the next step. A row may repeat."""
+        self._added.append((rows, grads))
+
+    def step(self, now: float) -> None:
+        """`now` is the time in epochs."""
         if self.group.size > 1:
+            rows, grads = self._taken()
             # One exchange carries both: a gather only copies, so the gradients' bits travel as integers.
-            packed = self.group.gather(torch.cat([rows[:, None], grads.view(torch.int32)], dim=1))
-            rows, grads = packed[:, 0].contiguous(), packed[:, 1:].contiguous().view(torch.float32)
-            rows, grads = self.summed_by_row(rows, grads)
-        if self.compiled:
-            from clickcross.train.row_kernels import adagrad
+            for packed in self.group.gather(torch.cat([rows, grads.view(torch.int32).view(-1)])):
+                count = len(packed) // (1 + grads.shape[1])
+                self.add(packed[:count], packed[count:].view(torch.float32).view(count, grads.shape[1]))
+        self._update(now)
 
-            tensors = self.weight, self.squares, self.touched_at, rows, grads, self.starts, self.spreads
-            adagrad(*(tensor.numpy() for tensor in tensors), *map(float, self.rule), now)
+    def _taken(self) -> tuple[torch.Tensor, torch.Tensor]:
+        (rows, grads), self._added = map(torch.cat, zip(*self._added, strict=True)), []
+        return rows, grads
+
+    def _update(self, now: float) -> None:
+        """No shape depends on the data, so a GPU need not report to the host: every repeat of a row writes the same.
+
+        The sums are in a fixed order, without which ranks would drift apart.
+        """
+        rows, grads = self._taken()
+        if not len(rows):
             return
+        rows, order = rows.long().sort(stable=True)
+        runs = (rows != torch.cat([rows[:1], rows[:-1]])).cumsum(0)
+        lengths = torch.zeros_like(runs).index_add_(0, runs, torch.ones_like(runs))
+        grads = torch.segment_reduce(grads[order], "sum", lengths=lengths, unsafe=True)[runs]
         squares = self.squares[rows] + grads.square().mean(1)
         spreads = self.spreads[torch.searchsorted(self.starts, rows, right=True) - 1]
         step = self.rule.rate * spreads * squares.rsqrt()
         shrink = 1 + step * self.rule.l2 / spreads.square() * (now - self.touched_at[rows]).float()
-        self.weight[rows] = (self.weight[rows] - step[:, None] * grads) / shrink[:, None]
-        self.squares[rows], self.touched_at[rows] = squares, now
-
-    def summed_by_row(self, rows: torch.Tensor, grads: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Both ways add in a fixed order, without which ranks would drift apart."""
-        if len(rows) == 0:
-            return rows, grads
-        if self.compiled:
-            from clickcross.train.row_kernels import sum_by_row
-
-            distinct, sums = sum_by_row(rows.numpy(), grads.contiguous().numpy(), self._slots.numpy())
-            return torch.from_numpy(distinct), torch.from_numpy(sums)
-        ordered, order = rows.sort(stable=True)
-        distinct, lengths = ordered.unique_consecutive(return_counts=True)
-        return distinct, torch.segment_reduce(grads[order], "sum", lengths=lengths, unsafe=True)
+        self.weight.index_copy_(0, rows, (self.weight[rows] - step[:, None] * grads) / shrink[:, None])
+        self.squares.index_copy_(0, rows, squares)
+        self.touched_at.index_fill_(0, rows, now)

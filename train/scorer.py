@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from clickcross.features.encoding import Encoding
 from clickcross.features.errors import InputError
@@ -17,6 +16,7 @@ from clickcross.train.bundle import WEIGHTS_FILE
 from clickcross.train.embedding import Fields
 from clickcross.train.network import Network
 from clickcross.train.preparer import Preparer, Problems, Rows, intact
+from clickcross.train.tensor_files import load_tensors
 
 FORWARD_ROWS = 1024
 
@@ -33,7 +33,7 @@ class Predictor:
         with torch.random.fork_rng(devices=[]):
             self.network = Network(fields_of(encoding), model).eval()
         try:
-            self.network.load_state_dict(load_file(weights), assign=True)
+            self.network.load_state_dict(load_tensors(weights), assign=True)
         except RuntimeError as error:
             raise InputError(
                 f"The weights in {weights.parent} do not fit the model {model['name']}: {error}"

@@ -1,13 +1,12 @@
 """The track records in a bundle. They are its one part that changes: each day brings the champion newer ones."""
 
-import shutil
 from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from clickcross.features.files import atomically, write_text
+from clickcross.features.files import copy_file, remove, write_text
 
 INDEX_FILE = "history.json"
 FOLDER = "history"
@@ -33,10 +32,9 @@ class ServedHistory(BaseModel):
         if before == self:
             return
         for name, path in self.paths(bundle).items():
-            with atomically(path) as draft:
-                shutil.copyfile(sources[name], draft)
+            copy_file(sources[name], path)
         write_text(bundle / INDEX_FILE, self.model_dump_json(indent=2))
         wanted = {*self.files.values(), *(before.files.values() if before else ())}
         for path in (bundle / FOLDER).iterdir():
             if path.name not in wanted:
-                path.unlink()
+                remove(path)

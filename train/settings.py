@@ -66,6 +66,8 @@ class TrainSettings(Settings):
     workers: int = Field(1, ge=1, le=256)
     backend: Backend = "auto"
     checkpoint_every: Duration = "1m"
+    # How long a rank waits for the others.
+    timeout: Duration = "10m"
     # The share of the rows without a click that training sees.
     negative_rate: float = Field(1, gt=0, le=1)
     dense_rate: Rate = 0.001
@@ -73,6 +75,13 @@ class TrainSettings(Settings):
     linear_l2: Penalty = 1.0
     embedding_rate: Rate = 0.2
     embedding_l2: Penalty = 1.0
+
+    @field_validator("timeout")
+    @classmethod
+    def _some_time(cls, timeout: str) -> str:
+        if not as_timedelta(timeout):
+            raise ValueError("it should be at least 1s.")
+        return timeout
 
     @property
     def window_days(self) -> int:

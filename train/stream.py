@@ -5,7 +5,7 @@ through the middle of a row group, so all ranks take the same steps and no row i
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from math import ceil
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ import torch
 from clickcross.features.columns import LABEL, ORDER, WEIGHT
 from clickcross.features.errors import ClickcrossError
 from clickcross.features.rowgroups import RowGroup
+from clickcross.features.threads import ahead
 from clickcross.train.batch import Batch
 from clickcross.train.batching import inputs_of
 from clickcross.train.collectives import Group
@@ -53,39 +54,34 @@ class Block(NamedTuple):
     batches: list[Batch]
     # Before any were sampled away.
     rows: int
+    # Over all ranks: its rows, and how many of the pass's row groups are done with it.
+    all_rows: int
+    done: int
 
 
 class Stream:
-    def __init__(self, selection: Selection, reading: Reading, group: Group, seed: Sequence[int]) -> None:
-        """One pass over the selection."""
+    def __init__(
+        self, selection: Selection, reading: Reading, group: Group, seed: Sequence[int], done: int = 0
+    ) -> None:
+        """One pass over the selection, less its first `done` row groups. Their order owes nothing to the ranks."""
         self._selection, self._reading, self._group, self._seed = selection, reading, group, seed
         order = np.random.default_rng(seed).permutation(len(selection.groups))
         size = sum(one.bytes for one in selection.groups)
-        count = ceil(max(selection.rows / BLOCK_ROWS, size / BLOCK_BYTES) / group.size)
+        count = max(ceil(max(selection.rows / BLOCK_ROWS, size / BLOCK_BYTES) / group.size), 1)
+        edges = sorted({max(len(order) * number // count, done) for number in range(count + 1)})
         # Sorted, so that a small window's stream does not depend on where its row groups happen to end.
-        self._blocks = [sorted(block) for block in np.array_split(order, max(count, 1)) if len(block)]
-        self.steps = self.steps_from(0)
-
-    def steps_from(self, block: int) -> int:
-        return sum(map(self._steps_in, self._blocks[block:]))
-
-    def rows_from(self, block: int) -> int:
-        return sum(map(self._rows_in, self._blocks[block:]))
+        self._blocks = {(start, stop): sorted(order[start:stop]) for start, stop in pairwise(edges)}
+        self.rows, self.steps = (
+            sum(map(of, self._blocks.values())) for of in (self._rows_in, self._steps_in)
+        )
 
     def __iter__(self) -> Iterator[Batch]:
         for block in self.blocks():
             yield from block.batches
 
-    def blocks(self, skip: int = 0) -> Iterator[Block]:
-        """This rank's batches, block by block, from the block after the first `skip`."""
-        numbers = range(skip, len(self._blocks))
-        with ThreadPoolExecutor(1) as reader:
-            coming = [reader.submit(self._load, number) for number in numbers[:1]]
-            for number in numbers:
-                block = coming.pop().result()
-                if number + 1 in numbers:
-                    coming.append(reader.submit(self._load, number + 1))
-                yield block
+    def blocks(self) -> Iterator[Block]:
+        """This rank's batches, block by block."""
+        return ahead(self._load(*edges) for edges in self._blocks)
 
     def _rows_in(self, block: list[int]) -> int:
         return sum(self._selection.counts[at] for at in block)
@@ -102,9 +98,9 @@ class Stream:
                 yield Share(self._selection.groups[at], max(start, 0), min(stop, count))
             start, stop = start - count, stop - count
 
-    def _load(self, number: int) -> Block:
-        shares, reading = list(self._shares(self._blocks[number])), self._reading
-        rng = np.random.default_rng([*self._seed, number, self._group.rank])
+    def _load(self, first: int, done: int) -> Block:
+        block, reading = self._blocks[first, done], self._reading
+        shares, rng = list(self._shares(block)), np.random.default_rng([*self._seed, first, self._group.rank])
         weighted = {} if reading.mean_weight is None else {WEIGHT: "number"}
         columns = {LABEL: "label", **weighted, **reading.columns}
         parts, rows = [no_rows(columns)], 0
@@ -118,7 +114,7 @@ class Stream:
         if rows != (expected := sum(share.stop - share.start for share in shares)):
             raise ClickcrossError(f"Petastorm delivered {rows:,} rows of a block that holds {expected:,}.")
 
-        kept, steps = sum(len(part[0]) for part in parts), self._steps_in(self._blocks[number])
+        kept, steps = sum(len(part[0]) for part in parts), self._steps_in(block)
         places, edges = rng.permutation(kept), [kept * step // steps for step in range(steps + 1)]
         stamps = torch.empty(1 + len(weighted), kept)
         for at, stamp in enumerate(stamps.numpy()):
@@ -126,4 +122,9 @@ class Stream:
         stamps[1:] /= reading.mean_weight or 1
         inputs = inputs_of([part[len(stamps) :] for part in parts], edges, places)
         cut = stamps.tensor_split(edges[1:-1], dim=1)
-        return Block([Batch(own, *labels) for own, labels in zip(inputs, cut, strict=True)], rows)
+        return Block(
+            [Batch(own, *labels) for own, labels in zip(inputs, cut, strict=True)],
+            rows,
+            self._rows_in(block),
+            done,
+        )

@@ -1,13 +1,18 @@
-"""Writing safetensors files."""
+"""Reading and writing safetensors files."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from clickcross.features.files import atomically
+from clickcross.features.files import atomically, local_copy
+
+
+def load_tensors(path: Path) -> dict[str, torch.Tensor]:
+    with local_copy(path) as local:
+        return load_file(local)
 
 
 def save_tensors(

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from clickcross.features.encoding import Encoding
 from clickcross.train.bundle import OPTIMIZER_FILE, WEIGHTS_FILE
 from clickcross.train.row_optimizer import INITIAL_SQUARES
+from clickcross.train.tensor_files import load_tensors
 
 
 class WarmStart(NamedTuple):
@@ -36,7 +36,7 @@ class WarmStart(NamedTuple):
 
     def state_for(self, sides: Mapping[str, Sequence[str]]) -> dict[str, torch.Tensor]:
         """The champion's training state, with the rows of each side's fields in their new places."""
-        state = load_file(self.bundle / WEIGHTS_FILE) | load_file(self.bundle / OPTIMIZER_FILE)
+        state = load_tensors(self.bundle / WEIGHTS_FILE) | load_tensors(self.bundle / OPTIMIZER_FILE)
         for side, fields in sides.items():
             if not fields:
                 continue

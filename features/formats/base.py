@@ -10,12 +10,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from clickcross.features.arrow_files import opened
 from clickcross.features.columns import find_column, require_column
 from clickcross.features.errors import InputError
 from clickcross.features.values import as_json
 
 BATCH_ROWS = 65_536
 MAX_LINE_BYTES = 8 << 20
+READ_AHEAD_BYTES = 4 << 20
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 # Called with the text of a line that is no row, and the reason.
@@ -107,7 +109,7 @@ class LogFile(ABC):
 
 
 def text_stream(path: Path, encoding: str) -> pa.NativeFile:
-    stream = pa.input_stream(str(path), compression=COMPRESSIONS.get(path.suffix.lower()))
+    stream = pa.input_stream(opened(path), COMPRESSIONS.get(path.suffix.lower()), READ_AHEAD_BYTES)
     return pa.transcoding_input_stream(stream, encoding, "utf-8")
 
 

@@ -1,15 +1,21 @@
 """Parquet and ORC."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from clickcross.features.arrow_files import (
+    opened,
+    parquet_file,
+    read_footer,
+)
 from clickcross.features.formats.base import BATCH_ROWS, LogFile, OnMalformed, Part
 
-PART_ROWS = 1_000_000
+PART_ROWS = 500_000
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Parquet(LogFile):
         return cls(path=path, stored=pa.schema(fields))
 
     def parts(self) -> list[Part | None]:
-        metadata, parts, start, first_row, rows = pq.read_metadata(self.path), list[Part | None](), 0, 0, 0
+        metadata, parts, start, first_row, rows = read_footer(self.path), list[Part | None](), 0, 0, 0
         for end in range(1, metadata.num_row_groups + 1):
             rows += metadata.row_group(end - 1).num_rows
             if rows >= PART_ROWS or end == metadata.num_row_groups:
@@ -43,8 +49,8 @@ class Parquet(LogFile):
             yield from file.iter_batches(BATCH_ROWS, part and part.groups, columns, use_threads=False)
 
 
-def _parquet_file(path: Path) -> pq.ParquetFile:
-    return pq.ParquetFile(path, coerce_int96_timestamp_unit="us")
+def _parquet_file(path: Path) -> AbstractContextManager[pq.ParquetFile]:
+    return parquet_file(path, coerce_int96_timestamp_unit="us")
 
 
 @dataclass(frozen=True)
@@ -53,16 +59,16 @@ class Orc(LogFile):
     def open(cls, path: Path) -> "Orc":
         from pyarrow.orc import ORCFile
 
-        return cls(path=path, stored=ORCFile(str(path)).schema.remove_metadata())
+        return cls(path=path, stored=ORCFile(opened(path)).schema.remove_metadata())
 
     @staticmethod
     def ends_like_one(path: Path) -> bool:
-        with pa.memory_map(str(path)) as file:
+        with opened(path) as file:
             return bool(file.read_at(4, max(file.size() - 4, 0)).startswith(b"ORC"))
 
     def _batches(self, on_malformed: OnMalformed, part: Part | None) -> Iterator[pa.RecordBatch]:
         from pyarrow.orc import ORCFile
 
-        file = ORCFile(str(self.path))
+        file = ORCFile(opened(self.path))
         for stripe in map(file.read_stripe, range(file.nstripes)):
             yield from pa.table(stripe).to_batches(BATCH_ROWS)

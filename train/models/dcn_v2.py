@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from clickcross.train.layers import ALONE, Crossing, Deep, Logit
+from clickcross.train.layers import ALONE, Crossing, Deep, Linear, Logit
 
 
 class Model(Crossing):
@@ -45,9 +45,9 @@ class Model(Crossing):
 
 def _layer(width: int, rank: int | str, experts: int) -> nn.Module:
     if isinstance(rank, str):
-        return nn.Linear(width, width)
+        return Linear(width, width)
     if experts == 1:
-        return nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
+        return nn.Sequential(Linear(width, rank, bias=False), Linear(rank, width))
     return Mixture(width, rank, experts)
 
 
@@ -56,8 +56,8 @@ class Mixture(nn.Module):
 
     def __init__(self, width: int, rank: int, experts: int) -> None:
         super().__init__()
-        self.gate = nn.Linear(width, experts, bias=False)
-        self.down, self.up = nn.Linear(width, experts * rank, bias=False), nn.Linear(experts * rank, width)
+        self.gate = Linear(width, experts, bias=False)
+        self.down, self.up = Linear(width, experts * rank, bias=False), Linear(experts * rank, width)
         self.inner = nn.Parameter(torch.randn(experts, rank, rank) / rank**0.5)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from clickcross.train.layers import ALONE, Crossing, Logit, Mlp
+from clickcross.train.layers import ALONE, Crossing, Linear, Logit, Mlp
 
 
 class Model(Crossing):
@@ -19,7 +19,7 @@ class Model(Crossing):
         super().__init__()
         width = fields * embedding_dim
         self.units = nn.ModuleList(
-            nn.Sequential(Mlp(width, [inner]), nn.Linear(inner, width)) for inner in hidden
+            nn.Sequential(Mlp(width, [inner]), Linear(inner, width)) for inner in hidden
         )
         self.logit = Logit(width)
 

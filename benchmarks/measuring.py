@@ -1,0 +1,59 @@
+"""Running one side of a comparison in a process of its own."""
+
+import json
+import multiprocessing
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from statistics import median
+from typing import Any
+
+import psutil
+
+
+def measure(name: str, *arguments: object) -> Any:
+    """Calls `module.function` of this package. The result also goes to standard error, as it comes."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        result = process.submit(_call, name, *arguments).result()
+    print(name, *arguments, "->", json.dumps(result, default=str), file=sys.stderr, flush=True)
+    return result
+
+
+def _call(name: str, *arguments: object) -> Any:
+    module, function = name.split(".")
+    return getattr(import_module(f"benchmarks.{module}"), function)(*arguments)
+
+
+def seconds_of(work: Callable[[], object], tries: int = 1) -> float:
+    """The median."""
+    spent = []
+    for _ in range(tries):
+        started = time.perf_counter()
+        work()
+        spent.append(time.perf_counter() - started)
+    return median(spent)
+
+
+@contextmanager
+def peak_memory() -> Iterator[list[int]]:
+    """Samples the resident bytes of this process and all below it, the JVM and Spark's workers among them."""
+    peak, finished, own = [0], threading.Event(), psutil.Process()
+
+    def watch() -> None:
+        while not finished.wait(0.1):
+            with suppress(psutil.Error):
+                peak[0] = max(
+                    peak[0], sum(one.memory_info().rss for one in [own, *own.children(recursive=True)])
+                )
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        finished.set()
+        watcher.join()

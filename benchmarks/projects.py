@@ -1,0 +1,79 @@
+"""The generated projects that the comparisons share. Each is built when first asked for, and never timed."""
+
+from collections.abc import Iterator
+from datetime import UTC, date, datetime
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv as csv
+import pyarrow.parquet as pq
+import yaml
+
+from benchmarks.criteo_like import (
+    BUCKETS,
+    CARDINALITIES,
+    COUNTS,
+    CROSS_BUCKETS,
+    CROSSES,
+    IDS,
+    MIN_COUNT,
+    chunks,
+)
+
+WARM_UP_ROWS = 20_000
+HUGE_IDS = [name for name, values in zip(IDS, CARDINALITIES, strict=True) if values > 1_000_000]
+
+
+def sections(crosses: bool = True, **of_ids: int) -> dict[str, Any]:
+    return {
+        "source": {"path": "logs", "label": "label", "time": "time_ms"},
+        "features": {name: {"type": "bucket", "buckets": BUCKETS} for name in COUNTS}
+        | {name: {"type": "id", "min_count": MIN_COUNT, **of_ids} for name in IDS},
+        "crosses": {f"{a}_x_{b}": {"of": [a, b], "buckets": CROSS_BUCKETS} for a, b in CROSSES if crosses},
+        "train": {"epochs": 1, "batch_size": 4096, "device": "cpu"},
+    }
+
+
+def with_table_of(rows: int) -> dict[str, Any]:
+    """The five huge ids are hashed, so that the embedding table has about this many rows."""
+    config = sections()
+    hashed = {"type": "id", "hash_buckets": (rows - 100_000) // len(HUGE_IDS)}
+    return config | {"features": config["features"] | dict.fromkeys(HUGE_IDS, hashed)}
+
+
+def write_project(
+    folder: Path,
+    rows: int,
+    seed: int,
+    config: dict[str, Any] | None = None,
+    days: int = 4,
+    suffix: str = "parquet",
+) -> Path:
+    """A file for each day. Returns the config."""
+    path = folder / "clickcross.yaml"
+    if not path.exists():
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+        for day, own in groupby(chunks(rows, days, seed), _day_of):
+            write_tables(folder / "logs" / f"{day}.{suffix}", own)
+        path.write_text(yaml.safe_dump(config or sections(), sort_keys=False))
+    return path
+
+
+def write_tables(path: Path, tables: Iterator[pa.Table]) -> None:
+    first = next(tables)
+    with pa.output_stream(path) as file:
+        options = csv.WriteOptions(quoting_style="none")
+        is_text = ".csv" in path.suffixes
+        with (
+            csv.CSVWriter(file, first.schema, write_options=options)
+            if is_text
+            else pq.ParquetWriter(file, first.schema) as writer
+        ):
+            for table in chain([first], tables):
+                writer.write_table(table)
+
+
+def _day_of(chunk: pa.Table) -> date:
+    return datetime.fromtimestamp(chunk["time_ms"][0].as_py() / 1000, UTC).date()

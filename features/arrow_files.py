@@ -1,0 +1,43 @@
+"""Opening files for Arrow, wherever they lie."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from clickcross.features.files import is_remote, writing
+
+
+def opened(path: Path) -> pa.NativeFile:
+    return pa.PythonFile(path.open("rb"), "r") if is_remote(path) else pa.OSFile(str(path))
+
+
+@contextmanager
+def parquet_file(path: Path, **options: Any) -> Iterator[pq.ParquetFile]:
+    # Buffering ahead joins a row group's columns into a few requests.
+    with opened(path) as file:
+        yield pq.ParquetFile(file, pre_buffer=is_remote(path), **options)
+
+
+def read_footer(path: Path) -> pq.FileMetaData:
+    with parquet_file(path) as file:
+        return file.metadata
+
+
+def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
+    with parquet_file(path) as file:
+        return file.read(columns)
+
+
+@contextmanager
+def parquet_writer(path: Path, schema: pa.Schema, **options: Any) -> Iterator[pq.ParquetWriter]:
+    with writing(path) as local, pq.ParquetWriter(local, schema, **options) as writer:
+        yield writer
+
+
+def write_parquet(path: Path, rows: pa.Table, **options: Any) -> None:
+    with parquet_writer(path, rows.schema, **options) as writer:
+        writer.write_table(rows)
