@@ -50,6 +50,6 @@ $(BIN)/uv:
 	$(INSTALL) $(EDITABLE) ".[dev,airflow,horovod,s3]"
 	@touch $@
 
-.venv/.horovod: constraints.txt | .venv/.dev
+.venv/.horovod: constraints.txt train/horovod_build.py | .venv/.dev
 	$(BIN)/clickcross install horovod
 	@touch $@

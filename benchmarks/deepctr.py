@@ -1,6 +1,5 @@
 """The peer of `clickcross train`: DeepCTR-Torch's models, on the same ids, already in memory."""
 
-import contextlib
 import sys
 import time
 from collections.abc import Sequence
@@ -65,8 +64,7 @@ def train(name: str, bundle: Path, bf16: bool = False, steps: int | None = None)
     batch_size, rows = ours.manifest.outcome.batch_size, np.flatnonzero(~held_out)
     for own in [rows[: 2 * batch_size], rows[-steps * batch_size :]] if steps else [rows]:
         inputs, started = {field: column[own] for field, column in ids.items()}, time.perf_counter()
-        with contextlib.redirect_stdout(sys.stderr):
-            model.fit(inputs, labels[own].astype(np.float32), batch_size=batch_size, epochs=1, verbose=0)
+        model.fit(inputs, labels[own].astype(np.float32), batch_size=batch_size, epochs=1, verbose=0)
     result = {"rows_per_second": len(own) / (time.perf_counter() - started)}
     if not steps:
         predicted = model.predict({field: column[held_out] for field, column in ids.items()}, batch_size)
@@ -104,11 +102,11 @@ def latency(bundle: Path, rows: int) -> float:
     return seconds_of(lambda: model(next(requests)), 300)
 
 
-def matrix_rate() -> float:
-    """FLOP/s in fp32, on a product of the size of an MLP's first layer: the better of torch's two libraries."""
+def matrix_rates() -> list[float]:
+    """FLOP/s in fp32, on a product of the size of an MLP's first layer: by torch's product, and by oneDNN's."""
     x, weight = torch.randn(4096, 624), torch.randn(400, 624)
     ways = [lambda: x @ weight.T, lambda: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")]
-    return 2 * x.numel() * len(weight) / min(seconds_of(way, 41) for way in ways)
+    return [2 * x.numel() * len(weight) / seconds_of(way, 41) for way in ways]
 
 
 def _in_bf16(forward: torch.nn.Module) -> object:

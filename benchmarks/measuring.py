@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from importlib import import_module
 from statistics import median
 from typing import Any
@@ -25,7 +25,8 @@ def measure(name: str, *arguments: object) -> Any:
 
 def _call(name: str, *arguments: object) -> Any:
     module, function = name.split(".")
-    return getattr(import_module(f"benchmarks.{module}"), function)(*arguments)
+    with redirect_stdout(sys.stderr):
+        return getattr(import_module(f"benchmarks.{module}"), function)(*arguments)
 
 
 def seconds_of(work: Callable[[], object], tries: int = 1) -> float:

@@ -7,6 +7,7 @@ from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from clickcross.etl import spark
@@ -16,7 +17,7 @@ from clickcross.etl.table import DataFile, Table
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.arrow_files import parquet_file, parquet_writer, read_footer
 from clickcross.features.columns import DAY, TIME
-from clickcross.features.counting import COUNT_SCHEMA, count_feature, merge_counts, summarize
+from clickcross.features.counting import COUNT_SCHEMA, coarse_counts, count_feature, merged_shards, summarize
 from clickcross.features.health import ColumnSummary
 from clickcross.features.kinds import Feature
 from clickcross.features.order import NEWEST
@@ -162,11 +163,15 @@ def _count_task(table: Table, task: CountTask) -> DataFile:
         table.path / path, FILE_SCHEMA, use_dictionary=names, write_statistics=names
     ) as writer:
         for counted in task.columns:
-            merged = merge_counts(counted.from_events(task.groups))
-            labels = [pa.repeat(text, merged.num_rows) for text in counted.labels]
-            writer.write_table(pa.table([*labels, *merged.columns], schema=FILE_SCHEMA))
-            if counted.name not in counted.spec.histories:
-                summaries[counted.key] = summarize(counted.feature, merged)
-            rows += merged.num_rows
+            coarse = []
+            for merged in merged_shards(counted.from_events(task.groups)):
+                labels = [pa.repeat(text, merged.num_rows) for text in counted.labels]
+                if merged.num_rows:
+                    writer.write_table(pa.table([*labels, *merged.columns], schema=FILE_SCHEMA))
+                if counted.name not in counted.spec.histories:
+                    coarse.append(coarse_counts(counted.feature, merged))
+                rows += merged.num_rows
+            if coarse:
+                summaries[counted.key] = summarize(np.sum(coarse, axis=0))
         writer.add_key_value_metadata({SUMMARIES: json.dumps(summaries)})
     return DataFile(path, rows)

@@ -52,7 +52,10 @@ class SourcePath:
     def __init__(self, pattern: str, base: Path) -> None:
         if is_url(pattern):
             # Its files are named by their keys.
-            base, pattern = located("/".join(pattern.split("/")[:3])), "/".join(pattern.split("/")[3:]) or "."
+            base, pattern = (
+                located("/".join(pattern.split("/")[:3])),
+                "/".join(filter(None, pattern.split("/")[3:])) or ".",
+            )
         self.base = base
         self._pattern = os.path.normpath(Path(pattern).expanduser())
         literal = (base / self._pattern).exists()

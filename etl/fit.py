@@ -17,7 +17,7 @@ from clickcross.etl.table import DataFile, Record
 from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.arrow_files import read_parquet, write_parquet
-from clickcross.features.counting import merge_counts, readable, without_clicks
+from clickcross.features.counting import merged_shards, readable, without_clicks
 from clickcross.features.encoding import VOCABULARY_FILE, VOCABULARY_SCHEMA, Encoding
 from clickcross.features.files import atomically, remove
 from clickcross.features.fingerprint import fingerprint
@@ -137,7 +137,5 @@ def _fit_task(shared: FitInputs, task: FitTask) -> None:
     if feature.uses_clicks:
         held_out = task.counted.from_events(shared.holdout_groups, shared.holdout_from)
         parts = chain(parts, map(without_clicks, held_out))
-    counts = readable(merge_counts(parts), f"the feature {task.name!r}")
-    write_parquet(
-        task.out, pa.table({"value": feature.fit(counts)}), use_dictionary=False, compression="none"
-    )
+    vocabulary = feature.fit(readable(merged_shards(parts), f"the feature {task.name!r}"))
+    write_parquet(task.out, pa.table({"value": vocabulary}), use_dictionary=False, compression="none")

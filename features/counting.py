@@ -1,6 +1,9 @@
 """Impressions and clicks by value. Counts are exact, and merge in any order."""
 
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -8,15 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickcross.features.errors import InputError
+from clickcross.features.hashing import hash_texts
 from clickcross.features.health import ColumnSummary
 from clickcross.features.kinds.base import COARSE_BINS, Feature
+from clickcross.features.ragged import offsets_of
 from clickcross.features.rows import Raw, Rows
 from clickcross.features.spec import Spec
 from clickcross.features.values import Values, column_of
 
 COUNT_SCHEMA = pa.schema([("value", pa.string()), ("impressions", pa.int64()), ("clicks", pa.int64())])
-# Parts wait until they hold this many rows, or as many as are merged already, so that work stays linear.
-MERGE_AFTER_ROWS = 4_000_000
+# Parts wait until they hold this many rows. Past half as many different values, they are sorted out on disk.
+MERGE_AFTER_ROWS = 2_000_000
+SHARD_BITS = 6
 # Text that should have been a number is counted once more, after this mark.
 UNREADABLE = "\0"
 MAX_UNREADABLE_SHARE = 0.01
@@ -44,19 +50,22 @@ def count_values(values: Values, labels: np.ndarray) -> pa.Table:
     )
 
 
-def readable(counts: pa.Table, where: str | None = None) -> pa.Table:
-    """The counts without their unreadable texts. Given a place to name, it refuses too many of those."""
-    marked = pc.starts_with(counts["value"], UNREADABLE).fill_null(False)
-    if not pc.any(marked).as_py():
-        return counts
-    bad, good = (
-        counts.filter(marked).sort_by([("impressions", "descending")]),
-        counts.filter(pc.invert(marked)),
-    )
+def readable(shards: Iterable[pa.Table], where: str | None = None) -> Iterator[pa.Table]:
+    """The counts without their unreadable texts. Given a place to name, it ends by refusing too many of those."""
+    unreadable, values, commonest = 0, 0, (0, "")
+    for counts in shards:
+        marked = pc.starts_with(counts["value"], UNREADABLE).fill_null(False)
+        if pc.any(marked).as_py():
+            bad, counts = (
+                counts.filter(marked).sort_by([("impressions", "descending")]),
+                counts.filter(pc.invert(marked)),
+            )
+            unreadable += pc.sum(bad["impressions"]).as_py()
+            commonest = max(commonest, (bad["impressions"][0].as_py(), bad["value"][0].as_py()[1:]))
+        values += pc.sum(counts["impressions"], min_count=0).as_py()
+        yield counts
     if where:
-        unreadable, values = (pc.sum(part["impressions"]).as_py() for part in (bad, good))
-        require_few_unreadable(unreadable, values, bad["value"][0].as_py()[1:], where)
-    return good
+        require_few_unreadable(unreadable, values, commonest[1], where)
 
 
 def require_few_unreadable(unreadable: int, values: int, example: str, where: str) -> None:
@@ -68,19 +77,64 @@ def require_few_unreadable(unreadable: int, values: int, example: str, where: st
 
 
 def merge_counts(parts: Iterable[pa.Table]) -> pa.Table:
-    merged, waiting, waiting_rows = COUNT_SCHEMA.empty_table(), [], 0
-    for part in parts:
-        waiting.append(part)
-        waiting_rows += part.num_rows
-        if waiting_rows > max(MERGE_AFTER_ROWS, merged.num_rows):
-            merged, waiting, waiting_rows = _summed([merged, *waiting]), [], 0
-    return _summed([merged, *waiting])
+    return pa.concat_tables(merged_shards(parts))
 
 
-def summarize(feature: Feature, counts: pa.Table) -> ColumnSummary:
-    counts = readable(counts)
-    bins, impressions = feature.coarse_bins(column_of(counts["value"])), counts["impressions"].to_numpy()
-    missing, *histogram = (np.bincount(bins + 1, impressions, COARSE_BINS + 1) / impressions.sum()).tolist()
+def merged_shards(parts: Iterable[pa.Table], used_bits: int = 0) -> Iterator[pa.Table]:
+    """The merged counts as tables that share no value. Memory holds one at a time, however many values there are."""
+    with ExitStack() as stack:
+        waiting, rows, spill = [COUNT_SCHEMA.empty_table()], 0, None
+        for part in parts:
+            waiting.append(part)
+            if (rows := rows + part.num_rows) > MERGE_AFTER_ROWS:
+                waiting = [_summed(waiting)]
+                if (rows := waiting[0].num_rows) > MERGE_AFTER_ROWS // 2 and used_bits + SHARD_BITS <= 64:
+                    spill = spill or _Spill(stack, used_bits)
+                    spill.write(waiting[0])
+                    waiting, rows = [COUNT_SCHEMA.empty_table()], 0
+        if spill is None:
+            yield _summed(waiting)
+            return
+        spill.write(_summed(waiting))
+        waiting.clear()
+        for shard in spill.shards():
+            yield from merged_shards(shard, used_bits + SHARD_BITS)
+
+
+class _Spill:
+    """Temporary files, one for each value of some bits of the values' hashes."""
+
+    def __init__(self, stack: ExitStack, used_bits: int) -> None:
+        folder, self._used_bits = (
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="clickcross-counts-")),
+            used_bits,
+        )
+        self._paths = [f"{folder}/{number}" for number in range(1 << SHARD_BITS)]
+        self._writers = [stack.enter_context(pa.ipc.new_stream(path, COUNT_SCHEMA)) for path in self._paths]
+
+    def write(self, counts: pa.Table) -> None:
+        hashes = hash_texts(column_of(counts["value"]).fill_null("")) >> np.uint64(self._used_bits)
+        shards = (hashes % np.uint64(len(self._paths))).astype(np.uint8)
+        ordered, edges = counts.take(np.argsort(shards, kind="stable")), offsets_of(np.bincount(shards))
+        for writer, (start, stop) in zip(self._writers, pairwise(edges), strict=False):
+            writer.write_table(ordered[start:stop])
+
+    def shards(self) -> Iterator[Iterator[pa.Table]]:
+        for path, writer in zip(self._paths, self._writers, strict=True):
+            writer.close()
+            with pa.OSFile(path) as file:
+                yield map(pa.table, pa.ipc.open_stream(file))
+
+
+def coarse_counts(feature: Feature, counts: pa.Table) -> np.ndarray:
+    """The impressions that are missing, and those in each coarse bin."""
+    (counts,) = readable([counts])
+    bins = feature.coarse_bins(column_of(counts["value"]))
+    return np.bincount(bins + 1, counts["impressions"].to_numpy(), COARSE_BINS + 1)
+
+
+def summarize(coarse: np.ndarray) -> ColumnSummary:
+    missing, *histogram = (coarse / coarse.sum()).tolist()
     return ColumnSummary(missing, [round(share, 4) for share in histogram])
 
 

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from clickcross.features.arrow_files import read_parquet, write_parquet
 from clickcross.features.crossing.hashes import Tokens, crossed
 from clickcross.features.errors import InputError, require_format
+from clickcross.features.few_rows import FewRows
 from clickcross.features.files import write_text
 from clickcross.features.hashing import hash_texts
 from clickcross.features.kinds import Encoder
@@ -73,6 +74,14 @@ class Encoding:
     def encoders(self) -> dict[str, Encoder]:
         return {name: kind.encoder(self.vocabularies[name]) for name, kind in self.spec.features.items()}
 
+    @cached_property
+    def _members(self) -> set[str]:
+        return {member for cross in self.spec.crosses.values() for member in cross.of}
+
+    @cached_property
+    def _few_rows(self) -> FewRows:
+        return FewRows(self.spec, self.encoders)
+
     def tokens(self, field: str) -> np.ndarray:
         """For each of the field's ids, a number that stays the same when a new vocabulary moves the id."""
         ids = np.arange(self.sizes[field], dtype=np.int32)
@@ -85,9 +94,13 @@ class Encoding:
     def encode(self, raw: Raw, grouped: Collection[str] = ()) -> Encoded:
         """The numbers among `grouped` also give their buckets."""
         rows, spec, encoded = Rows(self.spec, raw), self.spec, Encoded({}, {}, {}, {})
-        members = {member for cross in spec.crosses.values() for member in cross.of}
-        tokens = {}
+        members, known, tokens = self._members, self._few_rows.ids(raw), {}
         for name, encoder in self.encoders.items():
+            if name in known:
+                encoded.fields[name] = known[name]
+                if name in members:
+                    tokens[name] = Tokens(encoder.tokens_of(known[name]))
+                continue
             feature, values, weights = spec.features[name], rows.values(name), None
             if name in members or name in grouped or not encoder.numbers_of:
                 ids = encoder.ids_of(values.distinct)

@@ -41,7 +41,14 @@ def located(spelled: str | Path, base: Path = Path()) -> Path:
     except ImportError:
         raise InputError(f"{spelled} needs the s3 extra: in a clone, pip install '.[s3]'") from None
     # Other machines write here too, and Parquet asks for exactly the bytes that it needs.
-    return cast(Path, UPath(f"s3://{rest.rstrip('/')}", use_listings_cache=False, default_cache_type="none"))
+    return cast(
+        Path,
+        UPath(
+            "s3://" + "/".join(filter(None, rest.split("/"))),
+            use_listings_cache=False,
+            default_cache_type="none",
+        ),
+    )
 
 
 def store_of(path: Path) -> Any:

@@ -1,11 +1,14 @@
 """The hash behind ids and crosses. It is part of the stored format: docs/formats.md defines it."""
 
+from functools import lru_cache
+
 import numba
 import numpy as np
 import pyarrow as pa
 
 kernel = numba.njit(cache=True, nogil=True)
 
+STRING = pa.string()
 FNV_OFFSET = np.uint64(0xCBF29CE484222325)
 FNV_PRIME = np.uint64(0x100000001B3)
 
@@ -33,7 +36,7 @@ def hash_texts(texts: pa.Array) -> np.ndarray:
     """One uint64 per string or binary value. The hash of a null is undefined."""
     if len(texts) == 0:
         return np.empty(0, np.uint64)
-    _, offsets, data = texts.cast(pa.binary()).buffers()
+    _, offsets, data = (texts if texts.type == STRING else texts.cast(pa.binary())).buffers()
     starts = np.frombuffer(offsets, np.int32, len(texts) + 1, texts.offset * 4)
     return _hash_slices(_read_only(starts), _read_only(np.frombuffer(data or b"", np.uint8)))
 
@@ -44,6 +47,7 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     return array
 
 
+@lru_cache(maxsize=4096)
 def hash_text(text: str | bytes) -> np.uint64:
     return hash_texts(pa.array([text], pa.binary()))[0]
 
@@ -63,9 +67,9 @@ class HashIndex:
         self._slots = np.full(1 << (2 * len(known)).bit_length(), -1, np.int32)
         _place(self._slots, known)
 
-    def find(self, hashes: np.ndarray) -> np.ndarray:
-        """Positions as int32; an unknown hash gets the position after the last."""
-        return _find(self._slots, self._known, hashes)
+    def find(self, hashes: np.ndarray, spread: int = 1, last: np.uint64 | None = None) -> np.ndarray:
+        """Positions as int32. Unknown hashes are spread over the next positions, and `last` comes after those."""
+        return _find(self._slots, self._known, hashes, spread, last)
 
 
 @kernel
@@ -79,12 +83,19 @@ def _place(slots: np.ndarray, known: np.ndarray) -> None:
 
 
 @kernel
-def _find(slots: np.ndarray, known: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+def _find(
+    slots: np.ndarray, known: np.ndarray, hashes: np.ndarray, spread: int, last: np.uint64 | None
+) -> np.ndarray:
     mask = len(slots) - 1
     positions = np.empty(len(hashes), np.int32)
     for row in range(len(hashes)):
         slot = np.int64(hashes[row]) & mask
         while slots[slot] >= 0 and known[slots[slot]] != hashes[row]:
             slot = (slot + 1) & mask
-        positions[row] = slots[slot] if slots[slot] >= 0 else len(known)
+        if slots[slot] >= 0:
+            positions[row] = slots[slot]
+        elif last is not None and hashes[row] == last:
+            positions[row] = len(known) + spread
+        else:
+            positions[row] = len(known) + np.int64(hashes[row] % np.uint64(spread))
     return positions

@@ -55,12 +55,16 @@ class Spellings:
         return stated or "."
 
 
+def plain_numbers(texts: pa.Array) -> np.ndarray | None:
+    """None unless every text is a number as programs write it."""
+    numbers = pl.Series(texts).str.strip_chars().cast(pl.Float64, strict=False)
+    return numbers.to_numpy() if numbers.null_count() == texts.null_count else None
+
+
 def parse_numbers(texts: pa.Array, decimal: Mark | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The numbers, NaN where there is none; and which texts are neither a number nor a word for missing."""
-    trimmed = pl.Series(texts).str.strip_chars()
-    numbers = trimmed.cast(pl.Float64, strict=False)
-    if numbers.null_count() == trimmed.null_count() and decimal != ",":
-        return numbers.fill_null(np.nan).to_numpy(), np.zeros(len(numbers), bool)
+    if decimal != "," and (read := plain_numbers(texts)) is not None:
+        return read, np.zeros(len(read), bool)
     found = Spellings(texts)
     comma = found.reads_with[","] & (~found.either | (found.mark(decimal) == ","))
     plain = (

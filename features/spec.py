@@ -122,8 +122,12 @@ class Spec(Definitions):
         return fingerprint(self.columns_of(feature), self.counted_as(feature), options, members)
 
     def slices(self, rows: int) -> Iterator[slice]:
-        step = SLICE_ITEMS // max(map(self._width_of, self.fields))
+        step = SLICE_ITEMS // self._widest
         return (slice(start, start + step) for start in range(0, max(rows, 1), step))
+
+    @cached_property
+    def _widest(self) -> int:
+        return max(map(self._width_of, self.fields))
 
     def _reading(self, name: str) -> tuple[object, ...]:
         feature = self.features[name]

@@ -14,6 +14,7 @@ from clickcross.features.errors import InputError
 
 BOOLEANS = ["True", "TRUE", "False", "FALSE"]
 NO_TEXTS = pa.array([], pa.string())
+EMPTY, NO_TEXT = pa.scalar(""), pa.scalar(None, pa.string())
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Values:
 
 def column_of(values: Any) -> pa.Array:
     """An Arrow array from a data frame's column or a list, even one that mixes numbers and text."""
+    if isinstance(values, list | tuple):
+        return _column_of_cells(values)
     if isinstance(values, pa.ChunkedArray):
         # Combining copies even a single chunk.
         return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
@@ -55,10 +58,20 @@ def column_of(values: Any) -> pa.Array:
         raise InputError(f"A column must be a list of values, not {values!r}. Put a single record in a list.")
     if hasattr(values, "to_arrow"):
         return column_of(values.to_arrow())
+    return _column_of_cells(values)
+
+
+def _column_of_cells(values: Any) -> pa.Array:
+    first = None
+    for first in values:
+        if first is not None:
+            break
     # Arrow would give every row a place for every key of the others.
-    if not isinstance(next((value for value in values if value is not None), None), Mapping):
+    if not hasattr(first, "keys"):
         try:
-            return column_of(pa.array(values, from_pandas=True))
+            # Naming the type spares Arrow a pass to find it.
+            column = pa.array(values, NO_TEXTS.type if type(first) is str else None, from_pandas=True)
+            return column if isinstance(column, pa.Array) else column_of(column)
         except (pa.ArrowException, OverflowError):
             pass
     return pa.concat_arrays([_cell_as_text(value) for value in values])
@@ -77,7 +90,8 @@ def as_json(value: object) -> str:
 
 def as_text(column: pa.Array) -> pa.Array:
     """The column as `events` stores it: scalars as text, NaN as null, lists and maps holding text."""
-    kind = column.type
+    if (kind := column.type) == NO_TEXTS.type:
+        return column
     if pa.types.is_dictionary(kind):
         return as_text(column.dictionary_decode())
     if isinstance(kind, pa.BaseExtensionType):
@@ -154,4 +168,4 @@ def canonical_ids(texts: pa.Array) -> pa.Array:
         ids = pc.if_else(grouped, pc.replace_substring(ids, ",", ""), ids)
     if b"T" in raw or b"F" in raw:
         ids = pc.if_else(pc.is_in(ids, pa.array(BOOLEANS)), pc.ascii_lower(ids), ids)
-    return pc.if_else(pc.equal(pc.binary_length(ids), 0), pa.scalar(None, pa.string()), ids)
+    return pc.if_else(pc.equal(ids, EMPTY), NO_TEXT, ids)

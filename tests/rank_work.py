@@ -1,6 +1,5 @@
 """Work that the tests hand to ranks. It is a module of its own because each rank imports it."""
 
-from clickcross.train.row_optimizer import RowAdagrad
 import os
 import time
 from copy import deepcopy
@@ -17,7 +16,7 @@ from clickcross.train.embedding import Fields
 from clickcross.train.loop import Rates, Trainer
 from clickcross.train.models import NAMES
 from clickcross.train.network import Network
-from clickcross.train.row_optimizer import RowRule
+from clickcross.train.row_optimizer import RowAdagrad, RowRule
 from clickcross.train.selection import Selection
 from clickcross.train.settings import ModelSettings
 from clickcross.train.stream import Reading, Stream

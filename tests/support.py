@@ -13,7 +13,7 @@ import pyarrow as pa
 import yaml
 from deltalake import DeltaTable
 
-from clickcross.features.counting import count_feature, merge_counts, readable
+from clickcross.features.counting import count_feature, merged_shards, readable
 from clickcross.features.encoding import Encoding
 from clickcross.features.rows import Raw
 from clickcross.features.spec import Spec
@@ -96,7 +96,7 @@ def fitted(spec, columns, labels=None, times=None):
     spec, raw = Spec.model_validate(spec), raw_of(columns, times)
     clicks = np.zeros(raw.rows, np.int8) if labels is None else np.array(labels, np.int8)
     counts = {
-        name: readable(merge_counts(count_feature(spec, name, raw, clicks)), name) for name in spec.features
+        name: readable(merged_shards(count_feature(spec, name, raw, clicks)), name) for name in spec.features
     }
     return Encoding(spec, {name: feature.fit(counts[name]) for name, feature in spec.features.items()})
 

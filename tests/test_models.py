@@ -1,4 +1,3 @@
-from clickcross.train.row_kernels import CompiledRowAdagrad
 import subprocess
 import sys
 
@@ -15,6 +14,7 @@ from clickcross.train.embedding import Fields
 from clickcross.train.loop import Rates, Trainer
 from clickcross.train.metrics import MetricSums
 from clickcross.train.network import Network
+from clickcross.train.row_kernels import CompiledRowAdagrad
 from clickcross.train.row_optimizer import RowAdagrad, RowRule
 from clickcross.train.settings import ModelSettings
 from clickcross.train.spreads import estimate_spreads

@@ -1,9 +1,9 @@
 """Two real ranks, on each backend."""
 
-from datetime import timedelta
 import json
 import subprocess
 import time
+from datetime import timedelta
 from functools import partial
 from ipaddress import ip_address
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from itertools import accumulate
+from math import prod
 from typing import NamedTuple
 from zlib import crc32
 
@@ -12,6 +13,12 @@ from torch import nn
 from clickcross.train.batch import Inputs
 
 SHAPES = ("id", "number", "bag")
+
+
+def large_zeros(*shape: int) -> torch.Tensor:
+    """In float32, starting on a cache line. NumPy asks the kernel for huge pages, which makes random rows cheaper."""
+    memory = np.zeros(prod(shape) + 16, np.float32)
+    return torch.from_numpy(memory[-memory.ctypes.data % 64 // 4 :][: prod(shape)].reshape(shape))
 
 
 class Fields(NamedTuple):
@@ -56,9 +63,8 @@ class Embeddings(nn.Module):
         self._run = slice(ids[0], ids[-1] + 1) if ids and ids[-1] - ids[0] + 1 == len(ids) else None
         self.singles = len(ids) + len(numbers)
         *self.starts, rows = accumulate((fields.sizes[name] for name in self.names), initial=0)
-        self.register_buffer(
-            "weight", torch.randn(rows, dim).mul_(scale) if scale else torch.zeros(rows, dim)
-        )
+        weight = large_zeros(rows, dim)
+        self.register_buffer("weight", weight.normal_().mul_(scale) if scale else weight)
         self.register_buffer("id_columns", torch.tensor(ids, dtype=torch.int64), persistent=False)
         self.register_buffer("number_columns", torch.tensor(numbers, dtype=torch.int64), persistent=False)
         self.register_buffer("offsets", torch.tensor(self.starts, dtype=torch.int32), persistent=False)

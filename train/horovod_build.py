@@ -10,6 +10,7 @@ import tempfile
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from zlib import crc32
 
 from clickcross.features.errors import ClickcrossError, InputError
 from clickcross.features.files import atomically, cache_folder
@@ -17,6 +18,14 @@ from clickcross.features.files import atomically, cache_folder
 log = logging.getLogger(__name__)
 
 HOROVOD = "horovod==0.28.1"
+# Every compiler call goes through this. Horovod hard-codes C++14 where torch needs C++20; the last -std flag wins.
+# Its ranks would also listen wherever the host's name leads, whatever interface they were told to use.
+LAUNCHER = """#!/bin/sh
+for file; do case "$file" in */gloo_context.cc)
+    sed -i '/::InitializeForProcessSet/,/CreateDevice/s/= gloo_iface_;/= global_context.gloo_iface_;/' "$file"
+esac; done
+exec "$@" -std=c++20 -g0
+"""
 PIP = [sys.executable, "-P", "-m", "pip", "--disable-pip-version-check"]
 
 
@@ -28,7 +37,8 @@ def install_horovod() -> Path:
         _call([sys.executable, "-m", "ensurepip"])
     _call([*PIP, "install", *_extra_requirements()])
     gpus = os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST", "all").replace(",", "_")
-    folder = cache_folder() / "horovod" / f"{sys.implementation.cache_tag}-torch{torch.__version__}-{gpus}"
+    built_for = f"{sys.implementation.cache_tag}-torch{torch.__version__}-{gpus}"
+    folder = cache_folder() / "horovod" / f"{built_for}-{crc32(LAUNCHER.encode()):x}"
     if not folder.exists():
         with atomically(folder) as draft:
             _build(draft, with_nccl=torch.version.cuda is not None)
@@ -58,7 +68,7 @@ def _build(out: Path, with_nccl: bool) -> None:
             "HOROVOD_WITHOUT_TENSORFLOW": "1",
             "HOROVOD_WITHOUT_MXNET": "1",
             "MAKEFLAGS": f"-j{min(os.cpu_count() or 1, 8)}",
-            "CMAKE_TOOLCHAIN_FILE": str(_modern_cxx(Path(scratch))),
+            "CMAKE_TOOLCHAIN_FILE": str(_toolchain(Path(scratch))),
         }
         if with_nccl:
             env |= _nccl_environment(Path(scratch))
@@ -66,13 +76,10 @@ def _build(out: Path, with_nccl: bool) -> None:
         _call([*PIP, "wheel", *flags, HOROVOD], env)
 
 
-def _modern_cxx(scratch: Path) -> Path:
-    """Horovod hard-codes C++14 and torch needs C++20; the last -std flag wins.
-
-    A toolchain file sets the launcher, because Horovod replaces one from the environment with ccache.
-    """
+def _toolchain(scratch: Path) -> Path:
+    """A toolchain file sets the launcher, because Horovod replaces one from the environment with ccache."""
     launcher = scratch / "launcher"
-    launcher.write_text('#!/bin/sh\nexec "$@" -std=c++20 -g0\n')
+    launcher.write_text(LAUNCHER)
     toolchain = scratch / "toolchain.cmake"
     toolchain.write_text(f'set(CMAKE_CXX_COMPILER_LAUNCHER sh "{launcher}")\n')
     return toolchain

@@ -134,9 +134,7 @@ class Trainer:
         """The rows used in each table; and the gradients of those, then of the dense weights."""
         inputs, tables = batch.inputs, self.network.tables
         rows = {side: table.rows_of(inputs) for side, table in tables.items()}
-        looked_up = {
-            side: tables[side].weight.index_select(0, own).requires_grad_() for side, own in rows.items()
-        }
+        looked_up = {side: self.rows[side].looked_up(own).requires_grad_() for side, own in rows.items()}
         pooled = {side: tables[side].pooled(own, inputs) for side, own in looked_up.items()}
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
             logits = self.network.logits(pooled, inputs)

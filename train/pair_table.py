@@ -6,7 +6,7 @@ from itertools import combinations
 import torch
 
 from clickcross.train.batch import Inputs, Items
-from clickcross.train.embedding import Embeddings, Fields
+from clickcross.train.embedding import Embeddings, Fields, large_zeros
 
 
 class PairWeights(Embeddings):
@@ -21,7 +21,7 @@ class PairWeights(Embeddings):
     def __init__(self, fields: Fields, chosen: Collection[str], buckets: int) -> None:
         super().__init__(fields, chosen, 0, 0)
         codes = [fields.codes(name) % buckets for name in self.names]
-        self.weight, self.count = torch.zeros(buckets, 1), len(self.names) * (len(self.names) - 1) // 2
+        self.weight, self.count = large_zeros(buckets, 1), len(self.names) * (len(self.names) - 1) // 2
         self.register_buffer("codes", torch.cat(codes).int(), persistent=False)
         self.register_buffer("places", torch.triu_indices(self.singles, self.singles, 1), persistent=False)
 
@@ -36,8 +36,9 @@ class PairWeights(Embeddings):
         ]
         for (a, left), (b, right) in combinations(zip(bags, items, strict=True), 2):
             sums.append(left[:, None] + right[_partners(a, b, single.shape[0])[0]])
-        rows = torch.cat([own.reshape(-1) for own in sums])
-        return torch.where(rows < len(self.weight), rows, rows - len(self.weight))
+        rows = (torch.cat([own.reshape(-1) for own in sums]) if bags else sums[0].view(-1)) - len(self.weight)
+        # The remainder, in steps that torch runs on vectors.
+        return rows.sub_(rows.clamp(-1, 0), alpha=len(self.weight))
 
     def pooled(self, looked_up: torch.Tensor, inputs: Inputs) -> torch.Tensor:
         count, bags = inputs.ids.shape[0], [inputs.bags[at] for at in self.bag_columns]
@@ -47,9 +48,8 @@ class PairWeights(Embeddings):
         for a, b in combinations(bags, 2):
             places, real = _partners(a, b, count)
             parts.append((a.rows, a.weights[:, None] * b.weights[places] * real))
-        own, *rest = looked_up.view(-1).split(
-            [self.places.shape[1] * count, *(part.numel() for _, part in parts)]
-        )
+        lengths = [self.places.shape[1] * count, *(part.numel() for _, part in parts)]
+        own, *rest = looked_up.view(-1).split(lengths) if parts else [looked_up]
         own = own.view(self.places.shape[1], count)
         total = (own if factors is None else own * factors.T[self.places[0]] * factors.T[self.places[1]]).sum(
             0

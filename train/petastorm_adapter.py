@@ -5,6 +5,7 @@ for the little that it uses of them, and leaves pyarrow and NumPy as it found th
 """
 
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -20,6 +21,7 @@ from clickcross.features.encoding import Field
 from clickcross.features.ragged import Bag
 from clickcross.features.rowgroups import RowGroup
 
+_IMPORTING = threading.Lock()
 # The arrays that make up a column of each shape.
 ARRAYS: dict[str, list[type]] = {
     "order": [np.int64],
@@ -75,8 +77,13 @@ class _Dataset:
         return path
 
 
-@cache
 def petastorm() -> SimpleNamespace:
+    with _IMPORTING:
+        return _imported()
+
+
+@cache
+def _imported() -> SimpleNamespace:
     removed = {"pyarrow.filesystem": "LocalFileSystem", "pyarrow.hdfs": "HadoopFileSystem"}
     for module, class_name in removed.items():
         sys.modules[module] = ModuleType(module)
@@ -109,8 +116,6 @@ def open_reader(pieces: Sequence[Any], pool: Any, shuffle: bool = False) -> Any:
 
 def read_row_groups(groups: Sequence[RowGroup], columns: Mapping[str, str]) -> Iterator[list[Field]]:
     """Each row group's columns, which are given with their shapes, through Petastorm's batch reader."""
-    if not groups:
-        return
     # The in-thread pool is the one that keeps order. It naps when it outruns Petastorm's ventilator,
     # whose queue is as long as the pool has workers: so let that queue take everything first.
     pool = petastorm().Pool()
@@ -119,8 +124,9 @@ def read_row_groups(groups: Sequence[RowGroup], columns: Mapping[str, str]) -> I
         while not reader.ventilator.completed():
             time.sleep(0.001)
         for batch in reader:
-            arrays = map(
-                np.ndarray.view, np.split(batch.data[0], batch.ends[0].view(np.int64)), _types(columns)
+            parts = np.split(batch.data[0], batch.ends[0].view(np.int64)[:-1])
+            arrays: Iterator[np.ndarray] = (
+                part.view(kind) for part, kind in zip(parts, _types(columns), strict=True)
             )
             yield [Bag(*islice(arrays, 3)) if shape == "bag" else next(arrays) for shape in columns.values()]
 

@@ -1,9 +1,10 @@
 """From a caller's rows to a bundle's encoded fields. It needs no torch, so it also feeds an exported model."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import date, timedelta
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 from safetensors import SafetensorError
 
-from clickcross.features import ragged
 from clickcross.features.columns import name_key, require_column
 from clickcross.features.counting import require_few_unreadable
 from clickcross.features.encoding import Encoded, Encoding
 from clickcross.features.errors import InputError
 from clickcross.features.ragged import Bag
 from clickcross.features.rows import Raw
+from clickcross.features.stacking import items_of, matrix_of
 from clickcross.features.times import detect_time_format, is_plausible, read_times
 from clickcross.features.track_record import load_records
 from clickcross.features.values import as_text, column_of
@@ -72,33 +73,35 @@ class Preparer:
     def inputs(self, rows: Rows) -> dict[str, np.ndarray]:
         """The inputs of the exported network, by name."""
         fields = list(self._encoded(rows).fields.values())
-        count = len(fields[0].offsets) - 1 if isinstance(fields[0], Bag) else len(fields[0])
-        inputs = {"ids": np.empty((count, 0), np.int32)}
-        for name, kind in (("ids", np.int32), ("numbers", np.float32)):
-            if columns := [field for field in fields if not isinstance(field, Bag) and field.dtype == kind]:
-                inputs[name] = np.stack(columns, axis=1)
+        inputs = {"ids": matrix_of([fields], np.int32)}
+        if (numbers := matrix_of([fields], np.float32)).shape[1]:
+            inputs["numbers"] = numbers
         for at, bag in enumerate(field for field in fields if isinstance(field, Bag)):
-            parts = {
-                "rows": ragged.rows_of(bag.offsets).astype(np.int32),
-                "ids": bag.ids,
-                "weights": bag.weights,
-            }
-            inputs |= {f"bag{at}_{name}": part for name, part in parts.items()}
+            items = zip(("rows", "ids", "weights"), items_of(bag, 0, len(numbers)), strict=True)
+            inputs |= {f"bag{at}_{name}": part for name, part in items}
         return inputs
 
     def raw(self, rows: Rows) -> Raw:
+        columns = dict(zip(self.columns, map(column_of, self._cells(rows)), strict=True))
+        if len(set(map(len, columns.values()))) > 1:
+            raise InputError("The columns to score differ in length.")
+        return Raw(columns, self._times(as_text(columns[self._time])) if self._time else None, self._history)
+
+    def _cells(self, rows: Rows) -> Iterable[Any]:
+        """Each of `columns`."""
         if isinstance(rows, Sequence):
-            keys = dict.fromkeys(key for record in rows for key in record) if rows else self.columns
+            # Usually every record spells each name as the model does. With one name, itemgetter gives no tuple.
+            with suppress(KeyError):
+                records = map(itemgetter(*self.columns, self.columns[0]), rows)
+                return list(zip(*records, strict=True))[:-1] or [()] * len(self.columns)
+            keys = dict.fromkeys(key for record in rows for key in record)
             rows = {key: [record.get(key) for record in rows] for key in keys}
         names = rows if isinstance(rows, Mapping) else getattr(rows, "column_names", None) or rows.columns
         spelled = {name_key(str(name)): name for name in names}
         for name in self.columns:
             if name_key(name) not in spelled:
                 require_column(name, list(map(str, names)), "the rows to score")
-        columns = {name: column_of(rows[spelled[name_key(name)]]) for name in self.columns}
-        if len(set(map(len, columns.values()))) > 1:
-            raise InputError("The columns to score differ in length.")
-        return Raw(columns, self._times(as_text(columns[self._time])) if self._time else None, self._history)
+        return [rows[spelled[name_key(name)]] for name in self.columns]
 
     def _encoded(self, rows: Rows) -> Encoded:
         raw, problems = self.raw(rows), Problems()

@@ -1,135 +1,183 @@
-"""The embedding update compiled for CPUs, where torch's sort and indexing take several times as long.
+"""A table's lookup and update compiled for CPUs, where torch's sort and indexing take several times as long.
 
 Each thread is a lane that owns some of the table's rows, so no result depends on how many there are.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import numba
 import numpy as np
 import torch
 
-from clickcross.train.row_optimizer import RowAdagrad
+from clickcross.features.prefetch import AHEAD, prefetch
+from clickcross.train.collectives import Group
+from clickcross.train.embedding import large_zeros
+from clickcross.train.row_optimizer import INITIAL_SQUARES, RowAdagrad, RowRule
 
 OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 kernel = numba.njit(cache=True, parallel=True, **OPTIONS)
-inlined = numba.njit(forceinline=True, **OPTIONS)
+inner = numba.njit(**OPTIONS)
 
+# A row's state lies together, so that one wait fetches it. Its slot is its place among its lane's sums, or -1.
+STATE = np.dtype([("slot", np.int32), ("squares", np.float32), ("touched_at", np.float64)])
 # Neighbouring rows share cache lines, so they share a lane. They mostly share a field too.
 RUN_BITS = 6
 CHUNK = 2048
 # Fewer numbers than this are not worth waking another thread for.
-LANE_NUMBERS = 1 << 18
+LANE_NUMBERS = 1 << 16
 
 
 class CompiledRowAdagrad(RowAdagrad):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self, weight: torch.Tensor, rule: RowRule, group: Group, starts: Sequence[int] = (0,)
+    ) -> None:
+        super().__init__(weight, rule, group, starts)
         rows, width = self.weight.shape
-        # For each table row its place among the sums of its lane, or -1.
-        self._slots = np.full(rows, -1, np.int32)
-        self._fields = (
-            np.searchsorted(self.starts.numpy(), np.arange(0, rows, 1 << RUN_BITS), "right").astype(np.int32)
-            - 1
-        )
-        self._rows: np.ndarray = np.empty((1, 0), np.int32)
+        state = large_zeros(rows, 4)
+        self.squares, self.touched_at = state[:, 1].fill_(INITIAL_SQUARES), state.view(torch.float64)[:, 1]
+        self._state = state.numpy().view(STATE)[:, 0]
+        self._state["slot"] = -1
+        runs = np.arange(0, rows, 1 << RUN_BITS)
+        self._fields = np.searchsorted(self.starts.numpy(), runs, "right").astype(np.int32) - 1
+        # For each lane: the rows that have gradients, their sums, and how many they are.
+        self._rows: np.ndarray = np.empty((1, 0), np.uint32)
         self._sums: np.ndarray = np.empty((1, 0, width), np.float32)
         self._counts = np.zeros(1, np.int64)
 
+    def looked_up(self, rows: torch.Tensor) -> torch.Tensor:
+        found = self.weight.new_empty(len(rows), self.weight.shape[1])
+        _gather(
+            self.weight.numpy(),
+            rows.numpy().view(np.uint32),
+            found.numpy(),
+            _use_threads(_lanes(found.numel())),
+        )
+        return found
+
     def add(self, rows: torch.Tensor, grads: torch.Tensor) -> None:
         self._make_room(len(rows))
-        flat = grads.contiguous().numpy()
-        _accumulate(rows.contiguous().numpy(), flat, self._slots, self._rows, self._sums, self._counts)
+        _use_threads(len(self._counts))
+        items = rows.contiguous().numpy().view(np.uint32), grads.contiguous().numpy()
+        _accumulate(*items, self._state, self._rows, self._sums, self._counts)
 
     def _taken(self) -> tuple[torch.Tensor, torch.Tensor]:
         rows, sums = (
-            np.concatenate([own[:count] for own, count in zip(part, self._counts, strict=True)])
+            [own[:count] for own, count in zip(part, self._counts, strict=True)]
             for part in (self._rows, self._sums)
         )
-        self._slots[rows] = -1
-        for own, count in zip(self._sums, self._counts, strict=True):
-            own[:count] = 0
+        taken = torch.from_numpy(np.concatenate(rows).view(np.int32)), torch.from_numpy(np.concatenate(sums))
+        for own_rows, own_sums in zip(rows, sums, strict=True):
+            self._state["slot"][own_rows], own_sums[:] = -1, 0
         self._counts[:] = 0
-        return torch.from_numpy(rows), torch.from_numpy(sums)
+        return taken
 
     def _update(self, now: float) -> None:
-        state = (
-            part.numpy() for part in (self.weight, self.squares, self.touched_at, self.starts, self.spreads)
-        )
-        rule = *map(np.float32, self.rule), now
-        _adagrad(*state, self._fields, self._slots, self._rows, self._sums, self._counts, *rule)
+        _use_threads(len(self._counts))
+        fields = self._fields, self.starts.numpy(), self.spreads.numpy()
+        rule = np.float32(self.rule.rate), np.float32(self.rule.l2), now
+        _adagrad(self.weight.numpy(), self._state, *fields, self._rows, self._sums, self._counts, *rule)
 
     def _make_room(self, more: int) -> None:
-        lanes, room, width = self._sums.shape
-        if not (used := int(self._counts.max())):
-            lanes = max(1, min(torch.get_num_threads(), more * width // LANE_NUMBERS))
-        _use_threads(lanes)
-        # The kernel writes one place past the last.
-        if lanes != len(self._counts) or min(used + more, len(self.weight)) >= room:
-            room = min(2 * (used + more), len(self.weight)) + 1
-            rows, sums = np.empty((lanes, room), np.int32), np.zeros((lanes, room, width), np.float32)
+        (lanes, room, width), used = self._sums.shape, int(self._counts.max())
+        if not used:
+            lanes = max(lanes, _lanes(more * width))
+        if lanes != len(self._counts) or min(used + more, len(self.weight)) > room:
+            room = min(2 * (used + more), len(self.weight))
+            rows, sums = np.empty((lanes, room), np.uint32), large_zeros(lanes, room, width).numpy()
             if used:
                 rows[:, :used], sums[:, :used] = self._rows[:, :used], self._sums[:, :used]
-            self._rows, self._sums, self._counts = (
-                rows,
-                sums,
-                self._counts if used else np.zeros(lanes, np.int64),
-            )
+            self._rows, self._sums, self._counts = rows, sums, np.resize(self._counts, lanes)
 
 
-def _use_threads(lanes: int) -> None:
+def _lanes(numbers: int) -> int:
+    return max(1, min(torch.get_num_threads(), numbers // LANE_NUMBERS))
+
+
+def _use_threads(lanes: int) -> int:
     """As Numba starts, it sets the size of the OpenMP pool that it shares with torch."""
     threads = torch.get_num_threads()
     numba.set_num_threads(min(lanes, numba.config.NUMBA_NUM_THREADS))
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
+    return lanes
+
+
+@kernel
+def _gather(weight: np.ndarray, rows: np.ndarray, found: np.ndarray, lanes: int) -> None:
+    for lane in numba.prange(lanes):
+        own = slice(len(rows) * lane // lanes, len(rows) * (lane + 1) // lanes)
+        _gather_lane(weight, rows[own], found[own])
+
+
+@inner
+def _gather_lane(weight: np.ndarray, rows: np.ndarray, found: np.ndarray) -> None:
+    width = weight.shape[1]
+    if width == 1:
+        flat, out = weight.reshape(-1), found.reshape(-1)
+        for at in range(len(rows)):
+            out[at] = flat[rows[at]]
+        return
+    for at in range(len(rows)):
+        prefetch(weight, rows[np.uint64(min(at + AHEAD, len(rows) - 1))] * width)
+        row = rows[at]
+        for dim in range(width):
+            found[at, dim] = weight[row, dim]
 
 
 @kernel
 def _accumulate(
     rows: np.ndarray,
     grads: np.ndarray,
-    slots: np.ndarray,
+    state: np.ndarray,
     distinct: np.ndarray,
     sums: np.ndarray,
     counts: np.ndarray,
 ) -> None:
     for lane in numba.prange(len(counts)):
         counts[lane] = _accumulate_lane(
-            rows, grads, slots, distinct[lane], sums[lane], counts[lane], lane, len(counts)
+            rows, grads, state, distinct[lane], sums[lane], counts[lane], lane, len(counts)
         )
 
 
-@inlined
+@inner
 def _accumulate_lane(
     rows: np.ndarray,
     grads: np.ndarray,
-    slots: np.ndarray,
+    state: np.ndarray,
     distinct: np.ndarray,
     sums: np.ndarray,
     count: int,
     lane: int,
     lanes: int,
 ) -> int:
-    """No branch depends on the data, so the processor can wait for many rows' memory at once."""
-    picks, places, width = np.empty(CHUNK + 1, np.uint32), np.empty(CHUNK, np.uint32), grads.shape[1]
+    """In short loops that hardly branch on the data, so that many rows are fetched at once."""
+    picks, own_rows = np.empty(CHUNK + 1, np.uint32), np.zeros(CHUNK + AHEAD + 1, np.uint32)
+    places, unplaced = np.zeros(CHUNK + AHEAD, np.int32), np.empty(CHUNK + 1, np.uint32)
     for start in range(0, len(rows), CHUNK):
-        own = np.uint64(0)
+        own = new = np.uint64(0)
         for at in range(np.uint64(start), np.uint64(min(start + CHUNK, len(rows)))):
-            picks[own] = at
+            picks[own], own_rows[own] = at, rows[at]
             own += np.uint64((((rows[at] >> RUN_BITS) * 40503 & 0xFFFF) * lanes) >> 16 == lane)
         for pick in range(own):
-            row = np.uint32(rows[picks[pick]])
-            slot, distinct[np.uint64(count)] = slots[row], row
-            is_new = slot >> 31
-            slots[row] = places[pick] = slot + ((count + 1) & is_new)
-            count -= is_new
+            prefetch(state, own_rows[pick + np.uint64(AHEAD)])
+            places[pick] = state[own_rows[pick]].slot
+        for pick in range(own):
+            unplaced[new] = pick
+            new += np.uint64(places[pick] < 0)
+        for pick in unplaced[:new]:
+            row = state[own_rows[pick]]
+            if row.slot < 0:
+                row.slot, distinct[np.uint64(count)] = count, own_rows[pick]
+                count += 1
+            places[pick] = row.slot
+        width = grads.shape[1]
         if width == 1:
             for pick in range(own):
-                sums[places[pick], 0] += grads[picks[pick], 0]
+                sums[np.uint32(places[pick]), 0] += grads[picks[pick], 0]
         else:
             for pick in range(own):
-                place, at = places[pick], picks[pick]
+                prefetch(sums, places[pick + np.uint64(AHEAD)] * width)
+                place, at = np.uint32(places[pick]), picks[pick]
                 for dim in range(width):
                     sums[place, dim] += grads[at, dim]
     return count
@@ -138,12 +186,10 @@ def _accumulate_lane(
 @kernel
 def _adagrad(
     weight: np.ndarray,
-    squares: np.ndarray,
-    touched_at: np.ndarray,
+    state: np.ndarray,
+    fields: np.ndarray,
     starts: np.ndarray,
     spreads: np.ndarray,
-    fields: np.ndarray,
-    slots: np.ndarray,
     distinct: np.ndarray,
     sums: np.ndarray,
     counts: np.ndarray,
@@ -151,38 +197,59 @@ def _adagrad(
     l2: float,
     now: float,
 ) -> None:
-    """The rule of `RowAdagrad`. It leaves the sums empty."""
-    width, one = weight.shape[1], np.float32(1)
     for lane in numba.prange(len(counts)):
-        rows, grads = distinct[lane], sums[lane]
-        grown, spread = np.empty(CHUNK, np.float32), np.empty(CHUNK, np.float32)
-        step, keep = np.empty(CHUNK, np.float32), np.empty(CHUNK, np.float32)
-        # In three short loops: one that waits for memory, one of arithmetic on vectors, and one that writes.
-        for start in range(0, counts[lane], CHUNK):
-            size, first = np.uint64(min(CHUNK, counts[lane] - start)), np.uint64(start)
-            for at in range(size):
-                row, square = np.uint32(rows[first + at]), np.float32(0)
-                if width == 1:
-                    square = grads[first + at, 0] ** 2
-                else:
-                    for dim in range(width):
-                        square += grads[first + at, dim] * grads[first + at, dim]
-                    square /= np.float32(width)
-                squares[row] = grown[at] = squares[row] + square
-                keep[at], touched_at[row], slots[row] = now - touched_at[row], now, -1
-                field = fields[row >> RUN_BITS]
-                while field + 1 < len(starts) and starts[field + 1] <= row:
-                    field += 1
-                spread[at] = spreads[field]
-            for at in range(size):
-                step[at] = rate * spread[at] / np.sqrt(grown[at])
-                keep[at] = one / (one + step[at] * l2 / (spread[at] * spread[at]) * keep[at])
-            for at in range(size):
-                row, own_step, own_keep = np.uint32(rows[first + at]), step[at], keep[at]
-                if width == 1:
-                    weight[row, 0] = (weight[row, 0] - own_step * grads[first + at, 0]) * own_keep
-                else:
-                    for dim in range(width):
-                        weight[row, dim] = (weight[row, dim] - own_step * grads[first + at, dim]) * own_keep
-            grads[start : start + np.int64(size)] = 0
+        rows, grads = distinct[lane, : counts[lane]], sums[lane, : counts[lane]]
+        _adagrad_lane(weight, state, fields, starts, spreads, rows, grads, rate, l2, now)
         counts[lane] = 0
+
+
+@inner
+def _adagrad_lane(
+    weight: np.ndarray,
+    state: np.ndarray,
+    fields: np.ndarray,
+    starts: np.ndarray,
+    spreads: np.ndarray,
+    all_rows: np.ndarray,
+    all_grads: np.ndarray,
+    rate: float,
+    l2: float,
+    now: float,
+) -> None:
+    """The rule of `RowAdagrad`, in short loops, of which the arithmetic runs on vectors. It empties the sums."""
+    width, one = weight.shape[1], np.float32(1)
+    squares, waited, spread = (
+        np.empty(CHUNK, np.float32),
+        np.empty(CHUNK, np.float32),
+        np.empty(CHUNK, np.float32),
+    )
+    for start in range(0, len(all_rows), CHUNK):
+        rows, grads = all_rows[start : start + CHUNK], all_grads[start : start + CHUNK]
+        for at in range(len(rows)):
+            prefetch(state, rows[at])
+            prefetch(weight, rows[at] * width)
+            field = fields[rows[at] >> RUN_BITS]
+            while field + 1 < len(starts) and starts[field + 1] <= rows[at]:
+                field += 1
+            spread[at], square = spreads[np.uint32(field)], np.float32(0)
+            if width == 1:
+                square = grads[at, 0] * grads[at, 0]
+            else:
+                for dim in range(width):
+                    square += grads[at, dim] * grads[at, dim]
+                square /= np.float32(width)
+            squares[at] = square
+        for at in range(len(rows)):
+            row = state[rows[at]]
+            row.squares = squares[at] = row.squares + squares[at]
+            waited[at], row.touched_at, row.slot = now - row.touched_at, now, -1
+        steps = rate * spread[: len(rows)] / np.sqrt(squares[: len(rows)])
+        keeps = one / (one + steps * l2 / (spread[: len(rows)] * spread[: len(rows)]) * waited[: len(rows)])
+        for at in range(len(rows)):
+            own, step, keep = rows[at], steps[at], keeps[at]
+            if width == 1:
+                weight[own, 0] = (weight[own, 0] - step * grads[at, 0]) * keep
+            else:
+                for dim in range(width):
+                    weight[own, dim] = (weight[own, dim] - step * grads[at, dim]) * keep
+        grads.reshape(-1)[:] = 0

@@ -35,6 +35,9 @@ class RowAdagrad:
         self.touched_at = weight.new_zeros(len(weight), dtype=torch.float64)
         self._added: list[tuple[torch.Tensor, torch.Tensor]] = []
 
+    def looked_up(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.weight.index_select(0, rows)
+
     def add(self, rows: torch.Tensor, grads: torch.Tensor) -> None:
         """Gradients for the next step. A row may repeat."""
         self._added.append((rows, grads))

@@ -4,8 +4,10 @@ An epoch is a seeded list of blocks of row groups. Each block's rows are divided
 through the middle of a row group, so all ranks take the same steps and no row is dropped or repeated.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
 from math import ceil
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ import numpy as np
 import torch
 
 from clickcross.features.columns import LABEL, ORDER, WEIGHT
+from clickcross.features.encoding import Field
 from clickcross.features.errors import ClickcrossError
 from clickcross.features.rowgroups import RowGroup
 from clickcross.features.threads import ahead
@@ -26,6 +29,7 @@ from clickcross.train.selection import Selection
 BLOCK_ROWS = 500_000
 # As stored, for rows that are wide or hold long lists.
 BLOCK_BYTES = 100 << 20
+READERS = min(4, os.cpu_count() or 1)
 
 
 class Share(NamedTuple):
@@ -81,7 +85,8 @@ class Stream:
 
     def blocks(self) -> Iterator[Block]:
         """This rank's batches, block by block."""
-        return ahead(self._load(*edges) for edges in self._blocks)
+        with ThreadPoolExecutor(READERS) as readers:
+            yield from ahead(self._load(*edges, readers) for edges in self._blocks)
 
     def _rows_in(self, block: list[int]) -> int:
         return sum(self._selection.counts[at] for at in block)
@@ -98,13 +103,18 @@ class Stream:
                 yield Share(self._selection.groups[at], max(start, 0), min(stop, count))
             start, stop = start - count, stop - count
 
-    def _load(self, first: int, done: int) -> Block:
+    def _load(self, first: int, done: int, readers: ThreadPoolExecutor) -> Block:
         block, reading = self._blocks[first, done], self._reading
         shares, rng = list(self._shares(block)), np.random.default_rng([*self._seed, first, self._group.rank])
         weighted = {} if reading.mean_weight is None else {WEIGHT: "number"}
         columns = {LABEL: "label", **weighted, **reading.columns}
         parts, rows = [no_rows(columns)], 0
-        read = read_row_groups([share.group for share in shares], {ORDER: "order", **columns})
+        groups, size = [share.group for share in shares], ceil(len(shares) / READERS) or 1
+        runs = (
+            read_row_groups(groups[at : at + size], {ORDER: "order", **columns})
+            for at in range(0, len(groups), size)
+        )
+        read: Iterable[list[Field]] = chain(*readers.map(list, runs))
         for (orders, *fields), share in zip(read, shares, strict=False):
             own = np.flatnonzero(self._selection.holds(np.asarray(orders)))[share.start : share.stop]
             rows += len(own)
@@ -120,7 +130,7 @@ class Stream:
         for at, stamp in enumerate(stamps.numpy()):
             stamp[places] = np.concatenate([part[at] for part in parts])
         stamps[1:] /= reading.mean_weight or 1
-        inputs = inputs_of([part[len(stamps) :] for part in parts], edges, places)
+        inputs = inputs_of([part[len(stamps) :] for part in parts], edges, places, readers.map)
         cut = stamps.tensor_split(edges[1:-1], dim=1)
         return Block(
             [Batch(own, *labels) for own, labels in zip(inputs, cut, strict=True)],

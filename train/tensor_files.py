@@ -22,7 +22,7 @@ def save_tensors(
         draft.touch()
         mode = draft.stat().st_mode
         try:
-            save_file(dict(tensors), draft, metadata)
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft, metadata)
         except SafetensorError as error:
             raise OSError(f"{path} could not be written: {error}") from None
         # safetensors makes its files private, and a server may run as another user.

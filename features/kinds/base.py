@@ -1,14 +1,14 @@
 """What every kind of feature does: read, count, fit, encode."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickcross.features.hashing import hash_text, hash_texts
+from clickcross.features.hashing import hash_texts
 from clickcross.features.rows import Rows
 from clickcross.features.settings import Settings
 from clickcross.features.values import NO_TEXTS, Values, bytes_of
@@ -28,6 +28,9 @@ COARSE_BINS = 32
 # What the model gets for a row: one id, one number, or several weighted ids.
 Shape = Literal["id", "number", "bag"]
 
+# From a raw column to a key for each cell, which no other cell has a say in; None if some would have.
+Keying = Callable[[pa.Array], np.ndarray | None]
+
 
 class Encoder(NamedTuple):
     # From distinct values to int32 ids.
@@ -36,6 +39,8 @@ class Encoder(NamedTuple):
     tokens_of: Callable[[np.ndarray], np.ndarray]
     # For a number: from distinct values to what the model gets. Its ids then serve crosses alone.
     numbers_of: Callable[[pa.Array], np.ndarray] | None = None
+    # From what the feature's `keying` made of a column to ids.
+    ids_of_keys: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 class Feature(Settings, ABC):
@@ -61,6 +66,11 @@ class Feature(Settings, ABC):
     def uses_clicks(self) -> bool:
         return False
 
+    @property
+    def keying(self) -> Keying | None:
+        """Features that share one can have their columns read as a single column."""
+        return None
+
     def columns(self, name: str) -> Sequence[str]:
         """The source columns that it reads itself."""
         return []
@@ -84,8 +94,8 @@ class Feature(Settings, ABC):
         """For each counted value one of `COARSE_BINS` bins, by which days are compared; -1 for missing."""
         return hashed(values, COARSE_BINS, missing=-1)
 
-    def fit(self, counts: pa.Table) -> pa.Array:
-        """The vocabulary, as texts, from merged counts."""
+    def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
+        """The vocabulary, as texts, from merged counts in tables that share no value."""
         return NO_TEXTS
 
     @abstractmethod
@@ -133,8 +143,3 @@ def hashed(values: pa.Array, buckets: int, missing: int) -> np.ndarray:
     ids = (hash_texts(values) % np.uint64(buckets)).astype(np.int32)
     ids[values.is_null().to_numpy(zero_copy_only=False)] = missing
     return ids
-
-
-def tail_tokens(buckets: np.ndarray, count: int) -> np.ndarray:
-    """The tokens of `count` hashed buckets, and of missing, which comes after them."""
-    return np.where(buckets == count, hash_text(MISSING), hash_text(TAIL) + buckets.astype(np.uint64))

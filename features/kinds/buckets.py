@@ -1,7 +1,8 @@
 """Buckets of a number: 0..B-1 from low to high, and B for missing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count, pairwise
 from typing import Any, Literal, Self
 
@@ -9,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
-from clickcross.features.kinds.base import COARSE_BINS, Encoder
+from clickcross.features.kinds.base import COARSE_BINS, Encoder, Keying
 from clickcross.features.kinds.ranged import Ranged, bucket_ids, bucket_tokens
 from clickcross.features.lists import shared
-from clickcross.features.quantities import Mark, parse_numbers
+from clickcross.features.quantities import Mark, parse_numbers, plain_numbers
 from clickcross.features.rows import Rows
 from clickcross.features.values import Values, as_text
 
@@ -45,6 +46,13 @@ class Bucket(Ranged):
                 raise ValueError("the boundaries must rise.")
         return self
 
+    @property
+    def keying(self) -> Keying | None:
+        is_plain = self.shape == "id" and not (
+            self.inner or self.product or self.boundaries or self.decimal == ","
+        )
+        return _keys_of_cells if is_plain else None
+
     def columns(self, name: str) -> Sequence[str]:
         return [] if self.inner else self.product or [self.column or name]
 
@@ -66,7 +74,9 @@ class Bucket(Ranged):
         numbers = values.distinct.to_numpy()
         if self.boundaries:
             # The grid could move a number across a boundary.
-            numbers = np.array([-np.inf, *self.boundaries, np.nan])[bucket_ids(self.boundaries, numbers)]
+            numbers = np.array([-np.inf, *self.boundaries, np.nan])[
+                bucket_ids(np.array(self.boundaries), numbers)
+            ]
         snapped, codes = np.unique(numbers if self.boundaries else on_grid(numbers), return_inverse=True)
         return replace(values, distinct=as_text(pa.array(snapped)), codes=codes[values.codes])
 
@@ -76,9 +86,9 @@ class Bucket(Ranged):
         magnitudes = np.floor(np.arcsinh(np.nan_to_num(numbers).clip(-1e30, 1e30) * 100)) % COARSE_BINS
         return np.where(np.isnan(numbers), -1, magnitudes.astype(np.int64))
 
-    def fit(self, counts: pa.Table) -> pa.Array:
+    def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
         """The lowest value of each bucket but the first."""
-        numbers, impressions = finite_counts(counts)
+        numbers, impressions = finite_counts(pa.concat_tables(shards))
         if self.boundaries:
             starts = np.array(self.boundaries) + 0.0
         elif self.method == "log":
@@ -100,7 +110,18 @@ class Bucket(Ranged):
             numbers = values.to_numpy()
             return bucket_ids(boundaries, numbers if self.boundaries else on_grid(numbers))
 
-        return Encoder(ids_of, bucket_tokens(self.starts(vocabulary)).take)
+        return Encoder(
+            ids_of, bucket_tokens(self.starts(vocabulary)).take, ids_of_keys=partial(bucket_ids, boundaries)
+        )
+
+
+def _keys_of_cells(cells: pa.Array) -> np.ndarray | None:
+    """A cell such as 1,234 can only be read beside the others of its own column."""
+    # The text of these types reads back as the very same number.
+    if cells.type in (pa.int64(), pa.float64()):
+        return on_grid(cells.to_numpy(zero_copy_only=False).astype(np.float64))
+    numbers = plain_numbers(as_text(cells))
+    return None if numbers is None else on_grid(numbers)
 
 
 def finite_counts(counts: pa.Table) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """A part of the impression's local time."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import polars as pl
@@ -30,7 +31,7 @@ class Time(Feature):
             NAMES[self.part], (local.hour() if self.part == "hour" else local.weekday() - 1).to_numpy()
         )
 
-    def fit(self, counts: pa.Table) -> pa.Array:
+    def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
         return NAMES[self.part]
 
     def size(self, vocabulary: pa.Array) -> int:

@@ -1,6 +1,6 @@
 """Long-tail grouping: kept values are 0..K-1 by rank, the tail's buckets follow, and missing is last."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -9,12 +9,12 @@ import polars as pl
 import pyarrow as pa
 from pydantic import Field, PositiveInt, model_validator
 
-from clickcross.features.hashing import HashIndex, hash_texts
-from clickcross.features.kinds.base import Encoder, Shape, tail_tokens
+from clickcross.features.hashing import HashIndex, hash_text, hash_texts, kernel
+from clickcross.features.kinds.base import MISSING, TAIL, Encoder, Keying, Shape
 from clickcross.features.kinds.pooled import Pooled
 from clickcross.features.lists import capped, read_lists, shared
 from clickcross.features.rows import Rows
-from clickcross.features.values import NO_TEXTS, Values, canonical_ids
+from clickcross.features.values import NO_TEXTS, Values, as_text, canonical_ids
 
 LONG_TAIL_SHARE = 0.25
 LONG_TAIL_MIN_COUNT = 5
@@ -62,6 +62,10 @@ class Id(Pooled):
     def uses_clicks(self) -> bool:
         return self.rank_by == "clicks"
 
+    @property
+    def keying(self) -> Keying | None:
+        return _keys_of_cells if self.shape == "id" else None
+
     def columns(self, name: str) -> Sequence[str]:
         return [] if self.hadamard else [self.column or name]
 
@@ -79,16 +83,28 @@ class Id(Pooled):
         texts = rows.texts(self.column or name)
         return replace(texts, distinct=canonical_ids(texts.distinct))
 
-    def fit(self, counts: pa.Table) -> pa.Array:
-        if self.hash_buckets:
+    def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
+        floors = [1, LONG_TAIL_MIN_COUNT] if self.min_count == "auto" else [self.min_count]
+        candidates, once, rows = list[pl.DataFrame](), 0, 0
+        for counts in shards:
+            present = pl.DataFrame(counts).drop_nulls("value")
+            once, rows = (
+                once + int((present["impressions"] == 1).sum()),
+                rows + int(present["impressions"].sum()),
+            )
+            if sum(map(len, candidates)) > 2 * len(floors) * self.top_k:
+                candidates = [pl.concat(self._best(candidates, floor) for floor in floors).unique("value")]
+            candidates += [] if self.hash_buckets else [present.filter(pl.col("impressions") >= floors[0])]
+        if not candidates:
             return NO_TEXTS
-        present = pl.DataFrame(counts).drop_nulls("value")
-        min_count = _fitting_min_count(present["impressions"]) if self.min_count == "auto" else self.min_count
-        kept = present.filter(pl.col("impressions") >= min_count)
+        floor = floors[-1] if _has_long_tail(once, rows) else floors[0]
+        return self._best(candidates, floor)["value"].to_arrow().cast(pa.string())
+
+    def _best(self, candidates: list[pl.DataFrame], min_count: int) -> pl.DataFrame:
+        kept = pl.concat(candidates).filter(pl.col("impressions") >= min_count)
         if self.uses_clicks:
             kept = kept.filter(pl.col("clicks") >= self.min_clicks)
-        ranked = kept.sort([self.rank_by, "value"], descending=[True, False]).head(self.top_k)
-        return ranked["value"].to_arrow().cast(pa.string())
+        return kept.sort([self.rank_by, "value"], descending=[True, False]).head(self.top_k)
 
     def size(self, vocabulary: pa.Array) -> int:
         return len(vocabulary) + (self.hash_buckets or self.tail_buckets) + 1
@@ -98,29 +114,47 @@ class Id(Pooled):
 
 
 def grouping(vocabulary: pa.Array, tail_buckets: int) -> Encoder:
-    kept = hash_texts(vocabulary)
+    kept, tail, missing = hash_texts(vocabulary), np.uint64(hash_text(TAIL)), np.uint64(hash_text(MISSING))
     index = HashIndex(kept)
 
-    def ids_of(values: pa.Array) -> np.ndarray:
-        hashes = hash_texts(values)
-        ids = index.find(hashes)
-        if tail_buckets > 1:
-            ids += (ids == len(kept)) * (hashes % np.uint64(tail_buckets)).astype(np.int32)
-        ids[values.is_null().to_numpy(zero_copy_only=False)] = len(kept) + tail_buckets
-        return ids
+    def ids_of_keys(keys: np.ndarray) -> np.ndarray:
+        return index.find(keys, tail_buckets, missing)
 
-    def tokens_of(ids: np.ndarray) -> np.ndarray:
-        tokens, is_kept = tail_tokens(ids - len(kept), tail_buckets), ids < len(kept)
-        tokens[is_kept] = kept[ids[is_kept]]
-        return tokens
-
-    return Encoder(ids_of, tokens_of)
+    return Encoder(
+        lambda values: ids_of_keys(_keys(values)),
+        lambda ids: _tokens(ids.astype(np.int64), kept, tail_buckets, tail, missing),
+        ids_of_keys=ids_of_keys,
+    )
 
 
-def _fitting_min_count(impressions: pl.Series) -> int:
+def _keys(values: pa.Array) -> np.ndarray:
+    keys = hash_texts(values)
+    if values.null_count:
+        keys[values.is_null().to_numpy(zero_copy_only=False)] = hash_text(MISSING)
+    return keys
+
+
+def _keys_of_cells(cells: pa.Array) -> np.ndarray:
+    return _keys(canonical_ids(as_text(cells)))
+
+
+@kernel
+def _tokens(
+    ids: np.ndarray, kept: np.ndarray, tail_buckets: int, tail: np.uint64, missing: np.uint64
+) -> np.ndarray:
+    tokens = np.empty(len(ids), np.uint64)
+    for at in range(len(ids)):
+        bucket = ids[at] - len(kept)
+        tokens[at] = (
+            kept[ids[at]] if bucket < 0 else missing if bucket == tail_buckets else tail + np.uint64(bucket)
+        )
+    return tokens
+
+
+def _has_long_tail(seen_once: int, rows: int) -> bool:
     """The share of rows whose value was seen once estimates the share of new values tomorrow (Good-Turing).
 
     Where that is large, rare values are pooled, so that the tail is learned. Elsewhere values come back, and
     each is kept from its first impression: a warm start never returns to the rows that it spent on the tail.
     """
-    return LONG_TAIL_MIN_COUNT if (impressions == 1).sum() > LONG_TAIL_SHARE * int(impressions.sum()) else 1
+    return seen_once > LONG_TAIL_SHARE * rows

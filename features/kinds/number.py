@@ -1,5 +1,6 @@
 """A number that goes to the model as it is. In a cross it takes part by its buckets."""
 
+from collections.abc import Iterable
 from typing import Literal, Self
 
 import numpy as np
@@ -29,9 +30,9 @@ class Number(Bucket):
     def shape(self) -> Shape:
         return "number"
 
-    def fit(self, counts: pa.Table) -> pa.Array:
+    def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
         """The mean and the standard deviation, then the boundaries."""
-        numbers, impressions = finite_counts(counts)
+        numbers, impressions = finite_counts(counts := pa.concat_tables(shards))
         if not len(numbers):
             return NO_TEXTS
         scaled = self._scaled(numbers)
@@ -39,7 +40,7 @@ class Number(Bucket):
         deviation = np.sqrt(np.average((scaled - mean) ** 2, weights=impressions))
         # The counts cannot show a spread finer than their grid.
         deviation = max(deviation, abs(mean) * 10.0**-SIGNIFICANT_DIGITS) or 1.0
-        return pa.concat_arrays([as_text(pa.array([mean, deviation])), super().fit(counts)])
+        return pa.concat_arrays([as_text(pa.array([mean, deviation])), super().fit([counts])])
 
     def size(self, vocabulary: pa.Array) -> int:
         """A row that the number multiplies, and a row for missing."""

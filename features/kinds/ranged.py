@@ -1,13 +1,12 @@
 """What the kinds that cut numbers into ranges have in common."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickcross.features.hashing import hash_text, hash_texts
+from clickcross.features.hashing import hash_text, hash_texts, kernel
 from clickcross.features.kinds.base import MISSING, MISSING_NAME, Encoder, Feature
 
 
@@ -33,9 +32,16 @@ class Ranged(Feature):
         )
 
 
-def bucket_ids(boundaries: Sequence[float] | np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    ids = np.searchsorted(boundaries, numbers, side="right").astype(np.int32)
-    ids[np.isnan(numbers)] = len(boundaries) + 1
+@kernel
+def bucket_ids(boundaries: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """How many boundaries are at or below each number. The search does not branch on what it finds."""
+    ids = np.empty(len(numbers), np.int32)
+    for at in range(len(numbers)):
+        below, left = 0, len(boundaries) + 1
+        while left > 1:
+            below += (boundaries[below + left // 2 - 1] <= numbers[at]) * (left // 2)
+            left -= left // 2
+        ids[at] = len(boundaries) + 1 if np.isnan(numbers[at]) else below
     return ids
 
 

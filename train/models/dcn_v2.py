@@ -12,7 +12,6 @@ class Model(Crossing):
     Stacked, logit = MLP(x_L). Parallel, logit = x_L . v + MLP(x0).
     """
 
-    rows_at_once = 512
     linear_features = False
     pace = ALONE
 
@@ -39,7 +38,7 @@ class Model(Crossing):
     def crossed(self, x0: torch.Tensor) -> torch.Tensor:
         x = x0
         for layer in self.layers:
-            x = torch.addcmul(x, x0, layer(x))
+            x = torch.addcmul(x, x0, layer(x).to(x.dtype))
         return x
 
 

@@ -12,7 +12,7 @@ class Model(Crossing):
     The CIN's row h of layer k is X^k_h = sum over i, j of W^k_{h,i,j} X^{k-1}_i * e_j, with X^0 the embeddings.
     """
 
-    rows_at_once = 128
+    rows_at_once = 512
 
     def __init__(
         self, fields: int, embedding_dim: int, hidden: Sequence[int], cin_layers: Sequence[int]

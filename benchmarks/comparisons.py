@@ -1,0 +1,241 @@
+"""Each comparison: what runs on either side, and its lines of the table."""
+
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from json import loads
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.measuring import measure, seconds_of
+from benchmarks.projects import WARM_UP_ROWS, with_table_of, write_project
+from clickcross.features.order import DRAW_BITS
+from clickcross.train.bundle import Manifest
+
+COMMAND = Path(sys.executable).with_name("clickcross")
+BATCH, WINDOW_DAYS = 4096, 14
+# Of each model's layers, with 39 fields of 16 and an MLP of 400x3: the weights that every row is multiplied by.
+MLP = 624 * 400 + 2 * 400 * 400
+WEIGHTS = {
+    "wide_deep": MLP,
+    "deepfm": MLP,
+    "dcn": MLP,
+    "ipnn": MLP + 741 * 400,
+    "dcn_v2": MLP + 3 * 624 * 624,
+}
+
+
+class Line(NamedTuple):
+    work: str
+    ours: str
+    peer: str
+    ratio: float | None
+    target: float | None
+
+    def __str__(self) -> str:
+        ratio = "" if self.ratio is None else f"{self.ratio:.2f}x"
+        missed = self.ratio and self.target and self.ratio < self.target
+        target = "" if self.target is None else f"{self.target:g}x" + ", **missed**" * bool(missed)
+        return f"| {self.work} | {self.ours} | {self.peer} | {ratio} | {target} |"
+
+
+def timed(
+    work: str, ours: float, peer: str, theirs: float, target: float, notes: tuple[str, str] = ("", "")
+) -> Line:
+    def spelled(seconds: float) -> str:
+        return f"{seconds:.1f} s" if seconds > 0.1 else f"{seconds * 1000:.2f} ms"
+
+    return Line(work, spelled(ours) + notes[0], f"{peer}: {spelled(theirs)}{notes[1]}", theirs / ours, target)
+
+
+def rated(work: str, ours: float, peer: str, theirs: float, target: float | None, note: str = "") -> Line:
+    return Line(work, f"{ours:,.0f} rows/s{note}", f"{peer}: {theirs:,.0f}", ours / theirs, target)
+
+
+@dataclass
+class Comparisons:
+    folder: Path
+    # The pipeline's comparisons have this many rows, and the models' a quarter.
+    rows: int
+    seed: int
+
+    def ingest(self) -> Iterator[Line]:
+        for suffix in ("parquet", "csv.gz"):
+            small, large = (self._project(rows, suffix=suffix) for rows in (WARM_UP_ROWS, self.rows))
+            ours = measure("ours.ingest", small, large)
+            peer = measure("spark_ml.ingest", small.with_name("logs"), large.with_name("logs"), self._out())
+            yield timed(f"ingest, {suffix}", ours, "Spark", peer, 1.5)
+
+    def features(self) -> Iterator[Line]:
+        small, large = map(self._project, (WARM_UP_ROWS, self.rows))
+        ours = measure("ours.features", small, large)
+        peer = measure(
+            "spark_ml.features",
+            *(own.with_name("warehouse") / "events" for own in (small, large)),
+            self._out(),
+        )
+        if ours["kept_values"] != peer["kept_values"]:
+            raise SystemExit("The two sides kept different values, so they did not do the same work.")
+        without = ours["seconds"] - ours["stages"]["cross_stats"]
+        yield timed("count, fit and encode", without, "Spark ML", peer["seconds"], 8)
+        yield timed("the same with `cross_stats`", ours["seconds"], "Spark ML", peer["seconds"], 6)
+
+    def end_to_end(self) -> Iterator[Line]:
+        config = self._project(self.rows)
+        measure("ours.forget", config)
+        yield self._against_the_stack("raw logs to `wide_deep`", config, 3)
+
+    def next_day(self) -> Iterator[Line]:
+        """The window is full before the day comes, and the stack retrains on the same days."""
+        config = self._project(self.rows // 4 * (WINDOW_DAYS + 1), days=WINDOW_DAYS + 1)
+        first, *_, before, _ = sorted(config.with_name("logs").iterdir())
+        window = f"--set=train.window={WINDOW_DAYS}d"
+        measure("ours.forget", config)
+        _command("run", "-c", config, window, "--date", before.stem)
+        first.rename(aside := config.with_name(first.name))
+        line = self._against_the_stack("the next day, warm", config, 15, window, "--set=retrain.mode=warm")
+        aside.rename(first)
+        yield line
+
+    def models(self) -> Iterator[Line]:
+        limit = measure("deepctr.matrix_rates")
+        for name, in_fp32, in_bf16 in [
+            *((one, 2, 5) for one in ("wide_deep", "deepfm", "dcn", "ipnn")),
+            ("dcn_v2", None, 3),
+        ]:
+            exact = self._trained(name, "train.precision=fp32", "model.rank=full")
+            steps = 5 if name == "ipnn" else 12
+            peer = measure("deepctr.train", name, exact["bundle"], False, steps)["rows_per_second"]
+            # A forward and a backward pass take six operations for each weight.
+            shares = " and ".join(
+                f"{exact['rows_per_second'] * 6 * WEIGHTS[name] / rate:.0%}" for rate in limit
+            )
+            note = f", {shares} of the limits"
+            yield rated(f"`{name}`, fp32", exact["rows_per_second"], "DeepCTR", peer, in_fp32, note)
+            if (fast := self._trained(name, "model.rank=full"))["precision"] == "bf16":
+                cast = measure("deepctr.train", name, exact["bundle"], True, steps)["rows_per_second"]
+                line = rated(
+                    f"`{name}`, bf16",
+                    fast["rows_per_second"],
+                    "DeepCTR",
+                    peer,
+                    in_bf16,
+                    f", AUC {fast['auc'] - exact['auc']:+.4f}",
+                )
+                yield line._replace(peer=f"{line.peer}; under autocast {cast:,.0f}")
+        for name, steps, target in (("fm", 20, 6), ("xdeepfm", 3, 3)):
+            ours = self._trained(name, "train.precision=fp32")
+            peer = measure("deepctr.train", name, ours["bundle"], False, steps)["rows_per_second"]
+            yield rated(f"`{name}`, fp32", ours["rows_per_second"], "DeepCTR", peer, target)
+
+    def large_tables(self) -> Iterator[Line]:
+        for name in ("wide_deep", "deepfm", "dcn", "ipnn"):
+            ours = measure("ours.train", self._with_table_of(10_000_000), name, "train.precision=fp32")
+            peer = measure("deepctr.train", name, ours["bundle"], False, 3)["rows_per_second"]
+            yield rated(f"`{name}`, 10M embedding rows, fp32", ours["rows_per_second"], "DeepCTR", peer, 12)
+
+    def linear(self) -> Iterator[Line]:
+        for name, rows in (("lr", self.rows // 4), ("poly2", self.rows // 16), ("ffm", self.rows // 100)):
+            ours = self._trained(name, "train.epochs=4" if name == "lr" else "train.epochs=1")
+            yield rated(
+                f"`{name}`",
+                ours["rows_per_second"],
+                "VW",
+                measure("vowpal.train", name, ours["bundle"], rows),
+                2,
+            )
+
+    def stream(self) -> Iterator[Line]:
+        measure("ours.prepare", config := self._project(self.rows))
+        ours, peer = (measure(f"{side}.stream", config, BATCH) for side in ("ours", "petastorm_loaders"))
+        yield rated("the shuffled stream", ours, "BatchedDataLoader", peer, 5)
+
+    def ranks(self) -> Iterator[Line]:
+        def on(config: Path, workers: int, backend: str) -> tuple[float, int]:
+            settings = (
+                "train.precision=fp32",
+                f"train.batch_size={BATCH * workers}",
+                f"train.backend={backend}",
+            )
+            result = measure("ours.train_on_one_thread_each", config, workers, *settings)
+            return result["rows_per_second"], Manifest.load(result["bundle"]).outcome.bytes_a_step
+
+        alone = on(self._models, 1, "torch")[0]
+        for backend, target in (("torch", 1.7), ("horovod", 1.4)):
+            rate, sent = on(self._models, 2, backend)
+            yield rated(f"2 ranks, {backend}", rate, "1 rank", alone, target, f", {sent / 1e6:.2f} MB a step")
+        rate, sent = on(self._with_table_of(10_000_000), 2, "torch")
+        yield Line(
+            "2 ranks, torch, 10M embedding rows",
+            f"{rate:,.0f} rows/s, {sent / 1e6:.2f} MB a step",
+            "",
+            None,
+            None,
+        )
+
+    def scoring(self) -> Iterator[Line]:
+        bundle = self._trained("wide_deep")["bundle"]
+        for rows, target in ((1, 2), (200, 1.5)):
+            ours, peer = (
+                measure("ours.latency", self._models, bundle, rows),
+                measure("deepctr.latency", bundle, rows),
+            )
+            yield timed(
+                f"scoring {rows} raw record{'s' * (rows > 1)}", ours, "DeepCTR's forward pass", peer, target
+            )
+
+    def commands(self) -> Iterator[Line]:
+        self._trained("lr")
+        for arguments, limit in ((["--help"], 0.5), (["status", "-c", self._models], 2)):
+            seconds = seconds_of(
+                partial(subprocess.run, [COMMAND, *arguments], check=True, capture_output=True), 5
+            )
+            yield timed(f"`{arguments[0]}`", seconds, "the limit", limit, 1)._replace(ours=f"{seconds:.2f} s")
+
+    def _against_the_stack(self, work: str, config: Path, target: float, *options: str) -> Line:
+        """Both sides pay for starting their processes."""
+        started = time.perf_counter()
+        result = _command("run", "-c", config, *options)
+        ours, started = time.perf_counter() - started, time.perf_counter()
+        holdout_from = Manifest.load(Path(result["path"])).cut["holdout"] >> DRAW_BITS
+        sizes = measure("spark_ml.features_of_logs", config.with_name("logs"), out := self._out())
+        auc = measure("deepctr.train_from_petastorm", out, sizes, holdout_from)
+        notes = (
+            f", AUC {result['metrics']['auc']:.4f} ({result['mode']}, {result['precision']})",
+            f", AUC {auc:.4f}",
+        )
+        return timed(work, ours, "the stack", time.perf_counter() - started, target, notes)
+
+    def _project(self, rows: int, **options: Any) -> Path:
+        return write_project(
+            self.folder / "-".join(map(str, [rows, *options.values()])), rows, self.seed, **options
+        )
+
+    @cached_property
+    def _models(self) -> Path:
+        config = self._with_table_of(900_000)
+        # The first training on a machine compiles the kernels.
+        measure("ours.train", config, "fm", "model.embedding_dim=2")
+        return config
+
+    def _with_table_of(self, rows: int) -> Path:
+        config = write_project(self.folder / f"table-{rows}", self.rows // 4, self.seed, with_table_of(rows))
+        measure("ours.prepare", config)
+        return config
+
+    def _trained(self, name: str, *overrides: str) -> dict[str, Any]:
+        return measure("ours.train", self._models, name, *overrides)
+
+    def _out(self) -> Path:
+        shutil.rmtree(out := self.folder / "peer", ignore_errors=True)
+        return out
+
+
+def _command(*arguments: object) -> dict[str, Any]:
+    result = loads(subprocess.check_output([COMMAND, *arguments, "--json"]))
+    print(*arguments, "->", result["seconds"], file=sys.stderr, flush=True)
+    return result

@@ -1,0 +1,80 @@
+"""How each stage grows with the rows, and how it takes logs of other shapes."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import yaml
+
+from benchmarks.criteo_like import IDS, chunks
+from benchmarks.measuring import measure
+from benchmarks.projects import sections, write_project, write_tables
+
+CAP = 20_000
+HEADER = "| logs | ingest | features | train |\n|---|---|---|---|"
+
+
+def scale(folder: Path, rows: int, seed: int) -> Iterator[str]:
+    small, large = (
+        _stages(write_project(folder / "scale", own, seed, sections(top_k=CAP))) for own in (rows, 10 * rows)
+    )
+    yield _line(f"{rows:,} rows", small)
+    yield _line(f"{10 * rows:,} rows", large)
+    growth = (
+        f"{large[name][0] / small[name][0]:.1f}x, {large[name][1] / small[name][1]:.2f}x" for name in small
+    )
+    yield f"| growth; the limits are 11x and 1.5x | {' | '.join(growth)} |"
+
+
+def shapes(folder: Path, rows: int, seed: int) -> Iterator[str]:
+    """Each has a quarter of the rows, or as many values as those."""
+    rows, folder, rng = rows // 4, folder / "shape", np.random.default_rng(seed)
+
+    def widened(chunk: pa.Table) -> pa.Table:
+        more = {f"W{at}": chunk[IDS[at % len(IDS)]].take(rng.permutation(len(chunk))) for at in range(261)}
+        return pa.table(dict(zip(chunk.column_names, chunk.columns, strict=True)) | more)
+
+    def skewed(chunk: pa.Table) -> pa.Table:
+        hot = pc.if_else(rng.random(len(chunk)) < 0.5, "hot", chunk["C3"])
+        return chunk.set_column(chunk.column_names.index("C3"), "C3", hot)
+
+    def with_lists(chunk: pa.Table) -> pa.Table:
+        items = (100_000 ** rng.random(500 * len(chunk))).astype(np.int32)
+        return chunk.append_column("seen", pa.ListArray.from_arrays(np.arange(0, len(items) + 1, 500), items))
+
+    wide, lists = (
+        {f"W{at}": {"type": "id"} for at in range(261)},
+        {"seen": {"type": "id", "multi": True, "max_length": 500}},
+    )
+    yield _line(f"{rows:,} rows, 4 days", _stages(write_project(folder, rows, seed)))
+    yield _line(
+        "the same in 365 days", _stages(write_project(folder, rows, seed, days=365), "train.window=365d")
+    )
+    for title, name, count, change, added in (
+        ("the same in one gzip file", "all.csv.gz", rows, lambda chunk: chunk, {}),
+        ("one id in half the rows", "all.parquet", rows, skewed, {}),
+        (f"300 columns, {rows * 39 // 300:,} rows", "all.parquet", rows * 39 // 300, widened, wide),
+        (f"a list of 500 ids, {rows * 39 // 539:,} rows", "all.parquet", rows * 39 // 539, with_lists, lists),
+    ):
+        (folder / "logs").mkdir(parents=True)
+        write_tables(folder / "logs" / name, map(change, chunks(count, 4, seed)))
+        config = sections()
+        (folder / "clickcross.yaml").write_text(
+            yaml.safe_dump(config | {"features": config["features"] | added})
+        )
+        yield _line(title, _stages(folder / "clickcross.yaml"))
+
+
+def _stages(config: Path, *overrides: str) -> dict[str, tuple[float, int]]:
+    try:
+        return measure("ours.stages", config, *overrides)
+    finally:
+        shutil.rmtree(config.parent)
+
+
+def _line(title: str, stages: dict[str, tuple[float, int]]) -> str:
+    cells = (f"{seconds:.1f} s, {peak / 2**30:.1f} GiB" for seconds, peak in stages.values())
+    return f"| {title} | {' | '.join(cells)} |"

@@ -1,0 +1,87 @@
+"""Real servers on loopback: S3, and a standalone Spark master with two workers."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+
+import s3fs
+from support import BIN
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def running(command, log, **options):
+    with log.open("wb") as file:
+        options = {"stdout": file, "stderr": file} | options
+        with subprocess.Popen(list(map(str, command)), start_new_session=True, **options) as process:
+            try:
+                yield process
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def s3_server(folder, bucket):
+    """Yields the variables that lead to it, and to nothing else."""
+    port = free_port()
+    variables = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "tests",
+        "AWS_SECRET_ACCESS_KEY": "a-secret-of-the-tests",
+        "AWS_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    with running([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], folder / "s3.log"):
+        wait_until(lambda: is_listening(port))
+        s3fs.S3FileSystem(endpoint_url=variables["AWS_ENDPOINT_URL"], key="tests", secret="tests").mkdir(
+            bucket
+        )
+        yield variables
+
+
+@contextmanager
+def spark_cluster(folder):
+    """Yields the master's URL. The workers know nothing of S3: they learn it from the driver."""
+    port, deploy = free_port(), "org.apache.spark.deploy"
+    env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | {
+        "SPARK_LOCAL_IP": "127.0.0.1",
+        "SPARK_LOCAL_DIRS": str(folder),
+        "SPARK_DAEMON_JAVA_OPTS": "-Dspark.master.rest.enabled=false",
+        "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "PYSPARK_PYTHON": sys.executable,
+        "PYSPARK_DRIVER_PYTHON": sys.executable,
+    }
+    url, local = f"spark://127.0.0.1:{port}", ["--host", "127.0.0.1", "--webui-port", 0]
+    with ExitStack() as stack:
+        master = [BIN / "spark-class", f"{deploy}.master.Master", *local, "--port", port]
+        stack.enter_context(running(master, folder / "master.log", env=env))
+        wait_until(lambda: is_listening(port))
+        for name in ("a", "b"):
+            size = ["--cores", 1, "--memory", "1g", "--work-dir", folder / name]
+            worker = [BIN / "spark-class", f"{deploy}.worker.Worker", *local, *size, url]
+            stack.enter_context(running(worker, folder / f"{name}.log", env=env))
+        wait_until(lambda: (folder / "master.log").read_text().count("Registering worker") == 2)
+        yield url

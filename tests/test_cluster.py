@@ -1,0 +1,219 @@
+"""The same config on a Spark cluster and on S3."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import polars as pl
+import pytest
+from clusters import s3_server, spark_cluster, wait_until
+from deltalake import write_deltalake
+from support import BIN, CONFIG, Project, clickcross, day, logs_of
+
+from clickcross import jobs
+from clickcross.etl import lease, spark
+from clickcross.etl.table import open_delta, storage_options
+from clickcross.features.errors import InputError
+from clickcross.features.files import files_under, located, write_text
+
+ON_LOOPBACK = {
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.bindAddress": "127.0.0.1",
+    "spark.ui.enabled": False,
+}
+FEATURES = CONFIG["features"] | {"ad_rate": {"type": "history", "of": "ad_id"}, "maker": {"type": "id"}}
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    return tmp_path_factory.mktemp("servers")
+
+
+@pytest.fixture(scope="module")
+def bucket(servers):
+    with s3_server(servers, "clicks") as variables, pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield located("s3://clicks")
+
+
+@pytest.fixture(scope="module")
+def master(servers):
+    with spark_cluster(servers) as url:
+        yield url
+
+
+def joined_project(folder, root, **sections):
+    """With every stage that has tasks: the SQL step, duplicates, rejects and history."""
+    for number in range(3):
+        rows = logs_of(number).with_row_index("id")
+        write_text(root / f"logs/{day(number)}/a.csv", pl.concat([rows, rows[:5]]).write_csv() + "junk\n")
+    write_text(root / f"logs/{day(0)}/_SUCCESS", "")
+    write_text(root / "ads.csv", "ad_id,maker\n" + "".join(f"ad{ad},m{ad % 7}\n" for ad in range(2000)))
+    source = CONFIG["source"] | {
+        "path": f"{root}/logs/{{date}}/*",
+        "unique": "id",
+        "tables": {"ads": f"{root}/ads.csv"},
+        "sql": "SELECT * FROM logs LEFT JOIN ads USING (ad_id)",
+    }
+    return Project(folder, source=source, features=FEATURES, warehouse=f"{root}/warehouse", **sections)
+
+
+@pytest.fixture(scope="module")
+def scaled_out(bucket, master, tmp_path_factory):
+    sections = {"spark": {"master": master, "settings": ON_LOOPBACK}}
+    project = joined_project(tmp_path_factory.mktemp("cluster"), bucket / "one", **sections)
+    done = clickcross("run", "--json", cwd=project.folder, env={"SPARK_LOCAL_IP": "127.0.0.1"})
+    assert done.returncode == 0, done.stderr
+    return project, json.loads(done.stdout)
+
+
+def test_a_cluster_and_s3_give_the_model_that_one_machine_gives(scaled_out, servers, tmp_path):
+    project, result = scaled_out
+    alone = jobs.run(joined_project(tmp_path, tmp_path).config)
+    assert [result["ingest"][name] for name in ("rows", "rejected", "duplicates")] == [6000, 3, 15]
+    assert (result["promoted"], result["rows"], result["metrics"]) == (True, alone.rows, alone.metrics)
+    served = jobs.Scorer("s3://clicks/one/warehouse/models/champion")
+    rows = logs_of(3).with_columns(maker=pl.lit("m1"))
+    assert (served.predict(rows) == jobs.Scorer(alone.path).predict(rows)).all()
+    for worker in "ab":
+        assert any("Finished task" in log.read_text() for log in (servers / worker).glob("*/*/stderr"))
+    assert not project.warehouse.exists()
+
+
+def test_every_reader_works_on_s3_and_no_secret_is_stored(scaled_out, bucket, tmp_path):
+    project, result = scaled_out
+    again = jobs.run(project.config)
+    assert (again.trained, again.ingest.files, jobs.status(project.config).champion) == (
+        False,
+        0,
+        result["model_id"],
+    )
+    counted = jobs.sql(
+        "SELECT count(*) n FROM features_decoded JOIN events USING (_file, _row)",
+        warehouse=f"{bucket}/one/warehouse",
+    )
+    assert counted["n"].to_pylist() == [6000]
+    assert jobs.show_cross("age_x_category", project.config).impressions == 6000
+    write_text(bucket / "new.csv", logs_of(3, 50).with_columns(maker=pl.lit("m1")).write_csv())
+    assert jobs.score("s3://clicks/new.csv", "s3://clicks/scored.csv", config=project.config).rows == 50
+    assert len((bucket / "scored.csv").read_text().splitlines()) == 51
+    secret = os.environ["AWS_SECRET_ACCESS_KEY"].encode()
+    assert not any(secret in file.read_bytes() for file in files_under(bucket / "one/warehouse/models"))
+
+
+def test_the_next_days_on_s3_with_a_delta_source(bucket, tmp_path):
+    table = bucket / "two/table"
+    sections = {"retention": "0s", "retrain": {"mode": "warm"}, "warehouse": f"{bucket}/two/warehouse"}
+    project = Project(tmp_path, source=CONFIG["source"] | {"path": str(table)}, **sections)
+
+    def deliver_and_run(numbers):
+        for number in numbers:
+            write_deltalake(
+                str(table), logs_of(number).to_arrow(), mode="append", storage_options=storage_options(table)
+            )
+        return jobs.run(project.config)
+
+    results = [deliver_and_run(numbers) for numbers in ([0, 1], [2], [3])]
+    assert [(one.mode, one.promoted) for one in results] == [("full", True), ("warm", True), ("warm", True)]
+    assert jobs.gc(project.config).models == [results[0].model_id]
+    assert not files_under(results[0].path)
+    assert jobs.rollback(project.config).champion == results[1].model_id
+    assert jobs.Scorer(f"{bucket}/two/warehouse/models/champion").manifest.id == results[1].model_id
+    assert open_delta(bucket / "two/warehouse/events").count() == 8000
+    assert "device" in jobs.init(str(table), "clicked", time="time", config=tmp_path / "new.yaml").features
+
+
+def test_spark_submit_and_a_callers_own_session(master, tmp_path):
+    project = Project(tmp_path).deliver_days([0], 300)
+    (tmp_path / "driver.py").write_text("""
+from pyspark import SparkContext
+from pyspark.sql import SparkSession
+from clickcross import jobs
+
+print(jobs.ingest().rows, SparkContext._active_spark_context.master)
+SparkSession.active().stop()
+own = SparkSession.builder.master("local[1]").appName("theirs").getOrCreate()
+own.sparkContext.setJobGroup("their group", "")
+before = dict(own.sparkContext.environment)
+print(len(jobs.features(spark=own).encoded), SparkContext._active_spark_context.appName)
+print(own.sparkContext.getLocalProperty("spark.jobGroup.id"), own.sparkContext.environment == before)
+""")
+    settings = [part for name, value in ON_LOOPBACK.items() for part in ("--conf", f"{name}={value}")]
+    env = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
+    done = clickcross(
+        "--master", master, *settings, "driver.py", cwd=tmp_path, env=env, program=BIN / "spark-submit"
+    )
+    said = [line for line in done.stdout.splitlines() if " INFO " not in line and " WARN " not in line]
+    assert said == [f"300 {master}", "1 theirs", "their group True"], done.stderr[-3000:]
+    assert len(project.table("features")) == 300
+
+
+def test_a_config_cannot_move_a_running_session(project):
+    spark.session()
+    config = jobs.load_config(
+        project.deliver_days([0], 50).config, ["spark.settings.spark.task.maxFailures=2"]
+    )
+    assert config.spark.settings == {"spark.task.maxFailures": "2"}
+    with pytest.raises(InputError, match="another `spark` section"):
+        jobs.ingest(config)
+
+
+@pytest.fixture
+def brief(bucket, monkeypatch, tmp_path):
+    monkeypatch.setattr(lease, "TERM", timedelta(seconds=3))
+    return bucket / tmp_path.name / "_lease"
+
+
+def test_the_lease_on_s3_has_one_holder_at_a_time_and_outlasts_its_term(brief):
+    inside, seen = [], []
+
+    def hold(seconds):
+        with lease.lease(brief):
+            inside.append(1)
+            time.sleep(seconds)
+            seen.append(len(inside))
+            inside.pop()
+
+    threads = [threading.Thread(target=hold, args=(seconds,)) for seconds in (4.5, 0.1, 0.1)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (seen, files_under(brief)) == ([1, 1, 1], [])
+
+
+def test_a_frozen_holder_loses_the_lease_and_writes_nothing_more(brief):
+    script = f"""
+import os, signal
+from datetime import timedelta
+from clickcross.etl import lease
+from clickcross.features.files import located, write_text
+lease.TERM = timedelta(seconds=3)
+with lease.lease(located("{brief}")):
+    os.kill(os.getpid(), signal.SIGSTOP)
+    write_text(located("{brief.parent}/late"), "")
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True) as holder:
+        wait_until(lambda: files_under(brief))
+        started = time.monotonic()
+        with lease.lease(brief):
+            assert time.monotonic() - started > 2
+            holder.send_signal(signal.SIGCONT)
+            assert "could not be renewed in time" in holder.stderr.read()
+    assert not (brief.parent / "late").exists()
+
+
+@pytest.mark.parametrize(
+    ("warehouse", "message"),
+    [("gs://clicks/w", "neither a local path nor one on S3"), ("s3://absent/w", "bucket")],
+)
+def test_a_wrong_url_is_explained(bucket, project, warehouse, message):
+    project.deliver_days([0], 50).configure(warehouse=warehouse)
+    with pytest.raises(InputError, match=message):
+        jobs.ingest(project.config)

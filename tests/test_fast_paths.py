@@ -1,0 +1,154 @@
+"""Each way that was written for speed or for bounded memory, against the plain way."""
+
+import random
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from rank_work import COLUMNS, write_groups
+from support import encoded, fitted
+
+from clickcross.etl import spark
+from clickcross.features import counting, few_rows
+from clickcross.features.errors import InputError
+from clickcross.features.kinds.ranged import bucket_ids
+from clickcross.features.stacking import matrix_of
+from clickcross.train import layers, row_kernels, stream
+from clickcross.train.batch import Batch, Inputs, Items
+from clickcross.train.collectives import Group
+from clickcross.train.embedding import Fields
+from clickcross.train.loop import Rates, Trainer
+from clickcross.train.models import NAMES
+from clickcross.train.network import Network
+from clickcross.train.row_optimizer import RowAdagrad, RowRule
+from clickcross.train.selection import Selection
+from clickcross.train.settings import ModelSettings
+from clickcross.train.stream import Reading, Stream
+
+CELLS = [
+    ["a", " a", "7", "7.0", "007", "", None, "True", "1,234", "1.0E7", "点"],
+    [7, -1, 10**7, 2**62 + 1, None],
+    [7.0, 0.1, -0.0, 1e300, float("inf"), float("nan"), 1234.56, None],
+    ["7", " 0.5", "1e3", "-inf", "nan", None],
+    ["1,234.5", "$5", "NA", "", "2"],
+    [True, False, None],
+    [None],
+]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_few_rows_read_together_get_the_ids_of_columns_read_alone(seed, monkeypatch):
+    rng = random.Random(seed)
+    features = {f"id{at}": {"type": "id", "top_k": 3, "tail_buckets": at + 1} for at in range(4)}
+    features |= {f"bucket{at}": {"type": "bucket", "buckets": 2 + at} for at in range(4)}
+    pools = {name: rng.choice(CELLS if name[0] == "i" else [*CELLS[1:5], [None]]) for name in features}
+    spec = {"features": features, "crosses": {"both": {"of": ["id1", "bucket2"]}}}
+    encoding = fitted(spec, {name: rng.choices(pool, k=40) for name, pool in pools.items()})
+    rows = rng.choice([1, 2, 30])
+    columns = {name: rng.choices(pool, k=rows) for name, pool in pools.items()}
+    together = encoded(encoding, columns)
+    monkeypatch.setattr(few_rows, "FEW_ROWS", 0)
+    assert together == encoded(encoding, columns)
+
+
+@pytest.mark.parametrize("boundaries", range(6))
+def test_the_bucket_search_is_numpys(boundaries):
+    edges, numbers = np.arange(boundaries, dtype=float), np.append(np.arange(-1, 7, 0.5), [-np.inf, np.inf])
+    assert bucket_ids(edges, numbers).tolist() == np.searchsorted(edges, numbers, "right").tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 7}, {"top_k": 5, "rank_by": "clicks", "min_clicks": 2}])
+@pytest.mark.parametrize("values", [300, 100_000])
+def test_counts_that_spill_to_disk_fit_the_same_vocabulary(options, values, monkeypatch):
+    rng = np.random.default_rng(values)
+    columns, labels = {"f": (values ** rng.random(1500)).astype(int)}, rng.integers(2, size=1500)
+    spec = {"features": {"f": {"type": "id", **options}, "n": {"type": "number", "column": "f"}}}
+    in_memory = fitted(spec, columns, labels)
+    monkeypatch.setattr(counting, "MERGE_AFTER_ROWS", 20)
+    monkeypatch.setattr(counting, "SHARD_BITS", 2)
+    assert fitted(spec, columns, labels).vocabularies == in_memory.vocabularies
+    counts = pa.table([list(map(str, range(200))), [1] * 200, [0] * 200], schema=counting.COUNT_SCHEMA)
+    assert max(map(len, counting.merged_shards([counts, counts]))) <= 20
+
+
+def test_columns_become_shuffled_rows():
+    rng = np.random.default_rng(0)
+    parts = [list(rng.integers(99, size=(19, rows), dtype=np.int32)) for rows in (0, 130, 1, 64)]
+    places = rng.permutation(195)
+    assert (matrix_of(parts, np.int32, places)[places] == np.concatenate(parts, axis=1).T).all()
+
+
+def test_the_compiled_update_is_the_same_on_any_number_of_threads_and_equals_torchs(monkeypatch):
+    def weights(kind, lanes):
+        monkeypatch.setattr(row_kernels, "_lanes", lambda numbers: lanes)
+        torch.manual_seed(0)
+        optimizer = kind(torch.randn(9000, 3), RowRule(0.3, 2), Group(), [0, 5, 70, 4000])
+        optimizer.spreads.uniform_(0.1, 1)
+        for now in (0.1, 0.5):
+            for items in (5, 7000, 0, 9000):
+                rows = (9000 ** torch.rand(items)).int() - 1
+                optimizer.add(rows, torch.randn(items, 3) + optimizer.looked_up(rows))
+            optimizer.step(now)
+        return optimizer.weight
+
+    one, three = (weights(row_kernels.CompiledRowAdagrad, lanes) for lanes in (1, 3))
+    assert one.equal(three)
+    torch.testing.assert_close(one, weights(RowAdagrad, 1), atol=1e-4, rtol=1e-4)
+
+
+def test_a_layer_on_many_rows_is_torchs():
+    torch.manual_seed(0)
+    layer, x = layers.Linear(300, 200), torch.randn(301, 300, requires_grad=True)
+    results = [layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias)]
+    assert not layers.HAS_ONEDNN or type(results[0].grad_fn) is not type(results[1].grad_fn)
+    ours, theirs = (
+        [one, *torch.autograd.grad(one.square().sum(), [x, *layer.parameters()])] for one in results
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_step_off_the_cpu_never_asks_the_device_for_a_value(name):
+    """The meta device holds no values, so reading one, or a shape that depends on one, is an error."""
+    fields = Fields({"a": 9, "b": 5, "n": 2, "l": 7}, {"n": "number", "l": "bag"})
+    network = Network(fields, ModelSettings(name=name, hidden=[4], pair_buckets=50).model_dump()).to("meta")
+    trainer = Trainer(network, Rates(0.001, RowRule(0.1, 1), RowRule(0.1, 1)))
+    ids, items = torch.zeros(6, 2, dtype=torch.int32), torch.zeros(11, dtype=torch.int32)
+    batch = Batch(Inputs(ids, torch.zeros(6, 1), (Items(items, items, items.float()),)), torch.zeros(6))
+    steps = []
+    trainer.learn([batch.mapped(lambda tensor: tensor.to("meta"))] * 2, 0.1, lambda: steps.append(1))
+    assert len(steps) == 2
+    with pytest.raises(RuntimeError, match="meta"):
+        network.bias.item()
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (4, 1), (2, 2)])
+def test_a_pass_that_goes_on_with_other_ranks_gives_each_row_once(tmp_path, monkeypatch, before, after):
+    monkeypatch.setattr(stream, "BLOCK_ROWS", 25)
+    selection = Selection.of(write_groups(tmp_path, [13, 9, 21] * 7))
+
+    def blocks(ranks, done=0):
+        groups = (SimpleNamespace(rank=rank, size=ranks) for rank in range(ranks))
+        return [list(Stream(selection, Reading(COLUMNS, 8), group, [1], done).blocks()) for group in groups]
+
+    learned = [own[:2] for own in blocks(before)]
+    rest = blocks(after, learned[0][-1].done)
+    batches = [batch for own in learned + rest for block in own for batch in block.batches]
+    assert rest[0] and sorted(torch.cat([batch.inputs.ids[:, 0] for batch in batches]).tolist()) == list(
+        range(301)
+    )
+
+
+def test_a_tasks_error_stops_the_others(tmp_path):
+    def work(number):
+        if number == 0:
+            raise InputError("the first objects")
+        time.sleep(1)
+        (tmp_path / str(number)).touch()
+
+    with pytest.raises(InputError, match="the first objects"):
+        spark.run_tasks("Trying", work, range(16 * spark.parallelism()))
+    assert len(list(tmp_path.iterdir())) < 8 * spark.parallelism()
