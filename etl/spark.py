@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import partial
@@ -45,15 +45,15 @@ def run_tasks(title: str, work: Callable[[Item], Result], items: Sequence[Item])
     try:
         with reporting(title, has_failed=lambda: bool(errors.value)):
             tasks = context.parallelize(items, min(len(items), parallelism()))
-            results = tasks.map(partial(_result_or_error, work, errors)).collect()
+            results = tasks.mapPartitions(partial(_until_an_error, work, errors)).collect()
     except ClickcrossError:
         if not errors.value:
             raise
-        results = [errors.value[0]]
-    for result in results:
-        if isinstance(result, ClickcrossError | OSError):
-            raise result from None
-    return results  # type: ignore[return-value]
+    if errors.value:
+        raise errors.value[0]
+    if len(results) != len(items):
+        raise ClickcrossError(f"{title} failed in Spark: {len(results)} of {len(items)} tasks came back.")
+    return results
 
 
 class _Joining:
@@ -66,13 +66,12 @@ class _Joining:
         return errors + more
 
 
-def _result_or_error(work: Callable[[Item], Result], errors: Any, item: Item) -> Result | Exception:
+def _until_an_error(work: Callable[[Item], Result], errors: Any, items: Iterable[Item]) -> Iterator[Result]:
     """Spark would try a raised error again, and wrap it in pages of traceback."""
     try:
-        return work(item)
+        yield from map(work, items)
     except (ClickcrossError, OSError) as error:
         errors.add([error])
-        return error
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import random
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -111,8 +112,9 @@ def test_a_layer_on_many_rows_is_torchs():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_step_off_the_cpu_never_asks_the_device_for_a_value(name):
+def test_a_step_off_the_cpu_never_asks_the_device_for_a_value(name, monkeypatch):
     """The meta device holds no values, so reading one, or a shape that depends on one, is an error."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     fields = Fields({"a": 9, "b": 5, "n": 2, "l": 7}, {"n": "number", "l": "bag"})
     network = Network(fields, ModelSettings(name=name, hidden=[4], pair_buckets=50).model_dump()).to("meta")
     trainer = Trainer(network, Rates(0.001, RowRule(0.1, 1), RowRule(0.1, 1)))
