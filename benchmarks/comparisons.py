@@ -137,6 +137,9 @@ class Comparisons:
             ours = measure("ours.train", self._with_table_of(10_000_000), name, "train.precision=fp32")
             peer = measure("deepctr.train", name, ours["bundle"], False, 3)["rows_per_second"]
             yield rated(f"`{name}`, 10M embedding rows, fp32", ours["rows_per_second"], "DeepCTR", peer, 12)
+            if name == "wide_deep":
+                peer = measure("deepctr.train", name, ours["bundle"], False, 3, False)["rows_per_second"]
+                yield rated("the same", ours["rows_per_second"], "DeepCTR with its L2 off", peer, None)
 
     def linear(self) -> Iterator[Line]:
         for name, rows in (("lr", self.rows // 4), ("poly2", self.rows // 16), ("ffm", self.rows // 100)):

@@ -57,10 +57,14 @@ def encoded(bundle: Path) -> tuple[Scorer, dict[str, np.ndarray], np.ndarray, np
     return ours, ids, table["_label"].to_numpy(), table["_order"].to_numpy() >= ours.manifest.cut["holdout"]
 
 
-def train(name: str, bundle: Path, bf16: bool = False, steps: int | None = None) -> dict[str, object]:
+def train(
+    name: str, bundle: Path, bf16: bool = False, steps: int | None = None, l2: bool = True
+) -> dict[str, object]:
     """On our bundle's sizes, batch and holdout. With `steps`, it is only timed, after two to warm up."""
     ours, ids, labels, held_out = encoded(bundle)
     model = _build(name, ours.encoding.sizes, ours.manifest.config["model"]["hidden"], bf16)
+    if not l2:
+        model.regularization_weight.clear()
     batch_size, rows = ours.manifest.outcome.batch_size, np.flatnonzero(~held_out)
     for own in [rows[: 2 * batch_size], rows[-steps * batch_size :]] if steps else [rows]:
         inputs, started = {field: column[own] for field, column in ids.items()}, time.perf_counter()

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from itertools import chain, cycle
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -99,5 +99,5 @@ def latency(config: Path, bundle: Path, rows: int) -> float:
     """Of scoring records, which differ from call to call."""
     scorer, logs = jobs.Scorer(bundle), pq.ParquetFile(max(config.with_name("logs").iterdir()))
     batches = logs.iter_batches(rows, columns=scorer.columns)
-    requests = cycle([next(batches).to_pylist() for _ in range(LATENCY_TRIES // 3)])
+    requests = cycle([batch.to_pylist() for batch in islice(batches, LATENCY_TRIES)])
     return seconds_of(lambda: scorer.predict(next(requests)), LATENCY_TRIES)

@@ -1,6 +1,7 @@
 """The peers of the stream: Petastorm's own loaders, on the stand-ins that it needs with today's pyarrow."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -48,8 +49,11 @@ def loader(kind: str, folder: Path, columns: Sequence[str], batch_size: int) -> 
 
 def stream(config: Path, batch_size: int) -> float:
     columns, rows = ["_label", *jobs.load_config(config).fields], []
-    with loader(
-        "BatchedDataLoader", config.with_name("warehouse") / "features", columns, batch_size
-    ) as batches:
+    opened = partial(
+        loader, "BatchedDataLoader", config.with_name("warehouse") / "features", columns, batch_size
+    )
+    with opened() as batches:
+        next(iter(batches))
+    with opened() as batches:
         seconds = seconds_of(lambda: rows.extend(len(batch["label"]) for batch in batches))
     return sum(rows) / seconds

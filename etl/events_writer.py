@@ -11,6 +11,7 @@ from clickcross.etl.ingest_plan import DueFile, logs_of, merged_columns
 from clickcross.etl.ingest_task import REJECT_SCHEMA, IngestJob, Piece, events_schema
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.columns import find_column
+from clickcross.features.errors import ClickcrossError
 from clickcross.features.source import Source
 from clickcross.features.values import text_type
 
@@ -53,6 +54,8 @@ def write_events(
         IngestJob(source, _job_columns(after, due), warehouse.events, warehouse.rejects),
     )
     going, snapshot = held.files.keys() & {*drop, *(one.file.name for one in due)}, events.snapshot()
+    if Deliveries.of(snapshot) != held:
+        raise ClickcrossError("`events` changed while this command ran. Run it again.")
     stored, days = snapshot.files(), sorted({day for name in going for day in held.files[name].days})
     results = spark.run_tasks("Ingesting", job, _share_out([piece for one in due for piece in one.pieces]))
     added, removed = rewritten(

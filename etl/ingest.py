@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from clickcross.etl.deliveries import Deliveries
 from clickcross.etl.duplicates import deduplicated
@@ -23,6 +22,7 @@ from clickcross.etl.ingest_plan import (
 from clickcross.etl.query import queried
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.errors import InputError, suggestion
+from clickcross.features.files import located
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ def retract(warehouse: Warehouse, logs: Logs, patterns: Sequence[str]) -> list[s
     names = set()
     for pattern in patterns:
         matches = {name for name in known if name == pattern or fnmatchcase(name, pattern)}
-        matches |= {name for name, file in found.items() if file.path.resolve() == Path(pattern).resolve()}
+        matches |= {name for name, file in found.items() if file.path.resolve() == located(pattern).resolve()}
         if not matches:
             raise InputError(f"No log file is named {pattern}. {suggestion(pattern, known)}")
         names |= matches

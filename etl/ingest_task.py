@@ -18,6 +18,7 @@ from clickcross.features.arrow_files import (
     write_parquet,
 )
 from clickcross.features.columns import DAY, LABEL, ORDER, ROW, TIME, WEIGHT, stored_name
+from clickcross.features.files import children
 from clickcross.features.fingerprint import row_digests
 from clickcross.features.formats.base import LogFile, Part
 from clickcross.features.hashing import absorb
@@ -84,7 +85,7 @@ class IngestJob:
     def _read(self, piece: Piece, receipt: Receipt) -> Iterator[pa.RecordBatch]:
         writer, schema = RejectWriter(self.rejects, receipt), events_schema(self.columns)
         reject = Rejections(piece.log.where, self.source, writer)
-        skips = [read_parquet(path)[ROW] for path in piece.skips.glob("*.skips")] if piece.skips else []
+        skips = [read_parquet(path)[ROW] for path in children(piece.skips, "*.skips")] if piece.skips else []
         skipped = np.sort(np.concatenate([*skips, [NEWEST]]))
         for batch, stamps in Stamper(piece.log, self.source, piece.name, piece.day).events(
             reject, piece.part

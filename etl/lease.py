@@ -105,5 +105,5 @@ class _Claim:
         if not self._is_held():
             raise ClickcrossError(
                 f"The lease on {self._folder.parent} could not be renewed in time, so another command may be "
-                "writing. Nothing more was written; run this one again."
+                "writing. Nothing more was committed; run this one again."
             )

@@ -4,6 +4,7 @@ Every row carries its place through the query, so that each is accounted for and
 read and write the files with Arrow, so that the JVM needs no way of its own to reach the warehouse.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -198,25 +199,34 @@ def _conformed(batch: pa.RecordBatch, schema: pa.Schema) -> Iterator[pa.Array]:
 
 def _run(session: "SparkSession", sql: str, views: dict[str, list[Copy]], out: Path) -> dict[int, Path]:
     """The file of each piece that has rows left."""
-    from pyspark.errors import PySparkException
+    from pyspark.errors import PySparkException, PythonException
+    from pyspark.logger import PySparkLogger
     from pyspark.sql import functions
+
+    # It would print the error before we do, with its Java stack.
+    PySparkLogger.getLogger("SQLQueryContextLogger").disabled = True
 
     try:
         with spark.reporting("Running source.sql"):
             for name, copies in views.items():
                 _view(session, copies).createOrReplaceTempView(name)
             result = _with_places(session.sql(sql))
-            if repeated := first_repeat(result.columns):
+            if repeated := first_repeat([*result.columns, PIECE]):
                 raise InputError(
                     f"source.sql gives more than one column named {repeated!r}. Join with USING, or rename."
                 )
             result = result.withColumn(PIECE, functions.shiftright(PLACE, ROW_BITS))
             result = result.repartition(len(views[LOGS_VIEW]), PIECE).sortWithinPartitions(PIECE, PLACE)
-            written = [
-                row[0] for row in result.mapInArrow(partial(_write_result, out), "piece long").collect()
-            ]
+            files = spark.map_in_arrow(result, partial(_write_result, out), "piece long")
+            written = [row[0] for row in files.collect()]
     except (PySparkException, ClickcrossError) as error:
         cause = error.__cause__ or error
+        if isinstance(cause, PythonException):
+            if not re.search("ArrowNotImplemented|UNSUPPORTED_DATA_TYPE|KeyError", str(cause)):
+                raise
+            raise InputError(
+                "source.sql gives a column of a type that cannot be stored, such as an interval. Cast it to a string."
+            ) from None
         if not isinstance(cause, PySparkException) or not cause.getCondition():
             raise
         said = str(cause).strip().splitlines()[0].partition(" SQLSTATE")[0]

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import uuid4
 
 from clickcross.etl.spark_session import explained, session
 from clickcross.features import progress
 from clickcross.features.errors import ClickcrossError
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -54,6 +57,15 @@ def run_tasks(title: str, work: Callable[[Item], Result], items: Sequence[Item])
     if len(results) != len(items):
         raise ClickcrossError(f"{title} failed in Spark: {len(results)} of {len(items)} tasks came back.")
     return results
+
+
+def map_in_arrow(
+    frame: "DataFrame", work: Callable[[Iterable[Any]], Iterator[Any]], schema: Any
+) -> "DataFrame":
+    """pyspark's own takes a dot in a column's name for a path."""
+    names = frame.columns
+    numbered = frame.toDF(*(f"c{at}" for at in range(len(names))))
+    return numbered.mapInArrow(lambda batches: work(batch.rename_columns(names) for batch in batches), schema)
 
 
 class _Joining:

@@ -39,8 +39,17 @@ EMBEDDED = {
 
 
 class SparkSettings(Settings):
-    master: str = Field("local[*]", min_length=1)
+    master: str = "local[*]"
     settings: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("master")
+    @classmethod
+    def _known_kind(cls, master: str) -> str:
+        if not re.fullmatch(r"local(\[(\*|\d+)(, ?\d+)?\])?|spark://.+:\d+|yarn|k8s://.+", master):
+            raise ValueError(
+                f"it should be local[*], local[N], spark://HOST:PORT, yarn or k8s://URL, not {master!r}."
+            )
+        return master
 
     @field_validator("settings", mode="before")
     @classmethod
@@ -158,4 +167,7 @@ def explained(title: str) -> Iterator[None]:
         yield
     except (Py4JJavaError, PySparkException) as error:
         causes = re.findall(r"^(?:Caused by: |: )?([\w.$]+(?:Error|Exception): .*)", str(error), re.MULTILINE)
-        raise ClickcrossError(f"{title} failed in Spark: {causes[-1] if causes else error}") from error
+        hint = " Is the master running, and can it reach this machine?" * (
+            "stopped SparkContext" in str(error)
+        )
+        raise ClickcrossError(f"{title} failed in Spark: {causes[-1] if causes else error}{hint}") from error

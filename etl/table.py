@@ -6,6 +6,7 @@ transaction, which outlives log cleanup and compaction. So the table and its rec
 
 import json
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -26,6 +27,7 @@ from clickcross.features.arrow_files import (
 from clickcross.features.columns import find_column
 from clickcross.features.errors import InputError
 from clickcross.features.files import (
+    children,
     is_remote,
     pass_fences,
     remove,
@@ -51,7 +53,14 @@ def storage_options(path: Path) -> dict[str, str]:
     return {"allow_http": "true"} if is_plain else {}
 
 
+def require_plain_url(path: Path) -> None:
+    """The libraries would each read these characters in their own way, and end up in different folders."""
+    if is_remote(path) and (odd := re.search(r"[][#?%*]", str(path))):
+        raise InputError(f"{path} holds a {odd[0]}. On S3, a table's path may hold none of # ? % * [ ].")
+
+
 def open_delta(path: Path, version: int | None = None) -> DeltaTable:
+    require_plain_url(path)
     return DeltaTable(str(path), version, storage_options(path))
 
 
@@ -60,7 +69,7 @@ class Table:
         self.path, self.partition = path, partition
 
     def exists(self) -> bool:
-        return any((self.path / "_delta_log").glob("[0-9]*.json"))
+        return bool(children(self.path / "_delta_log", "[0-9]*.json"))
 
     def snapshot(self) -> "Snapshot":
         return Snapshot(self)
@@ -96,7 +105,7 @@ class Table:
         if new := [field for field in Schema.from_arrow(schema).fields if not find_column(field.name, known)]:
             delta.alter.add_columns(new)
         earlier, properties = (
-            sorted(int(path.stem) for path in (self.path / "_records").glob("[0-9]*.json")),
+            sorted(int(path.stem) for path in children(self.path / "_records", "[0-9]*.json")),
             None,
         )
         # Never one that a killed writer took: its commit might still land.
@@ -117,6 +126,7 @@ class Table:
         for file in add:
             size, stats = (self.path / file.path).stat().st_size, json.dumps({"numRecords": file.rows})
             actions.append(AddAction(file.path, size, self._values(file.path), now, changes_rows, stats))
+        pass_fences()
         delta.create_write_transaction(
             actions, "append", delta.schema(), partitions, commit_properties=properties
         )

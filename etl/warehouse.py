@@ -8,7 +8,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from clickcross.etl.lease import lease
-from clickcross.etl.table import Table
+from clickcross.etl.table import Table, require_plain_url
 from clickcross.features.columns import DAY
 from clickcross.features.errors import InputError, require_format
 from clickcross.features.files import (
@@ -21,6 +21,7 @@ FORMAT = 1
 
 class Warehouse:
     def __init__(self, path: Path) -> None:
+        require_plain_url(path)
         self.path = path
         self._marker = path / "_warehouse.json"
         if self._marker.exists():

@@ -4,12 +4,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 from uuid import uuid4
 
-from clickcross.features.errors import InputError
+from clickcross.features.errors import ClickcrossError, InputError
 
 # Each is called before this process changes anything on S3, and raises if it has lost the right to.
 fences: list[Callable[[], None]] = []
@@ -35,20 +37,38 @@ def located(spelled: str | Path, base: Path = Path()) -> Path:
     scheme, _, rest = str(spelled).partition("://")
     if scheme.lower() not in ("s3", "s3a") or not rest.partition("/")[0]:
         raise InputError(f"{spelled} is neither a local path nor one on S3, as in s3://bucket/folder.")
-    try:
-        import s3fs  # noqa: F401
-        from upath import UPath
-    except ImportError:
-        raise InputError(f"{spelled} needs the s3 extra: in a clone, pip install '.[s3]'") from None
+    _require_bucket(rest.partition("/")[0])
+    return _on_s3(rest)
+
+
+def _on_s3(key: str) -> Path:
+    from upath import UPath
+
     # Other machines write here too, and Parquet asks for exactly the bytes that it needs.
-    return cast(
-        Path,
-        UPath(
-            "s3://" + "/".join(filter(None, rest.split("/"))),
-            use_listings_cache=False,
-            default_cache_type="none",
-        ),
-    )
+    url = "s3://" + "/".join(filter(None, key.split("/")))
+    return cast(Path, UPath(url, use_listings_cache=False, default_cache_type="none"))
+
+
+@cache
+def _require_bucket(bucket: str) -> None:
+    """Otherwise a wrong name would read as an empty warehouse."""
+    try:
+        from botocore import exceptions
+
+        store_of(_on_s3(bucket)).call_s3("head_bucket", Bucket=bucket)
+    except ImportError:
+        raise InputError(f"s3://{bucket} needs the s3 extra: in a clone, pip install '.[s3]'") from None
+    except PermissionError:
+        # A role may have the right to some folders alone.
+        return
+    except (FileNotFoundError, exceptions.ParamValidationError):
+        raise InputError(f"There is no bucket s3://{bucket}.") from None
+    except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
+        raise InputError(
+            f"s3://{bucket} needs keys: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        ) from None
+    except exceptions.BotoCoreError as error:
+        raise ClickcrossError(f"s3://{bucket} cannot be reached: {error}") from None
 
 
 def store_of(path: Path) -> Any:
@@ -108,10 +128,18 @@ def copy_file(source: Path, target: Path) -> None:
         shutil.copyfile(local, draft)
 
 
+def children(folder: Path, pattern: str = "*") -> list[Path]:
+    """Empty if there is no such folder. Unlike a glob, it never takes a listing that failed for an empty one."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        found = map(_on_s3, store_of(folder).ls(str(folder))) if is_remote(folder) else folder.iterdir()
+        return [path for path in found if path != folder and fnmatchcase(path.name, pattern)]
+    return []
+
+
 def files_under(path: Path) -> list[Path]:
     """The file itself, or every file below the folder."""
     if is_remote(path):
-        return [located(f"s3://{key}") for key in store_of(path).find(str(path))]
+        return [_on_s3(key) for key in store_of(path).find(str(path))]
     return [one for one in [path, *path.rglob("*")] if one.is_file()]
 
 

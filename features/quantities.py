@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from clickcross.features.errors import InputError
 
@@ -57,8 +58,10 @@ class Spellings:
 
 def plain_numbers(texts: pa.Array) -> np.ndarray | None:
     """None unless every text is a number as programs write it."""
-    numbers = pl.Series(texts).str.strip_chars().cast(pl.Float64, strict=False)
-    return numbers.to_numpy() if numbers.null_count() == texts.null_count else None
+    try:
+        return pc.utf8_trim_whitespace(texts).cast(pa.float64()).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
+        return None
 
 
 def parse_numbers(texts: pa.Array, decimal: Mark | None = None) -> tuple[np.ndarray, np.ndarray]:

@@ -1,8 +1,10 @@
 """From a raw column to its distinct values. Each passes through text, so its file's type cannot matter."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -58,19 +60,24 @@ def column_of(values: Any) -> pa.Array:
         raise InputError(f"A column must be a list of values, not {values!r}. Put a single record in a list.")
     if hasattr(values, "to_arrow"):
         return column_of(values.to_arrow())
-    return _column_of_cells(values)
+    if str(getattr(values, "dtype", "object")) != "object":
+        with suppress(pa.ArrowException):
+            return column_of(pa.array(values, from_pandas=True))
+    return _column_of_cells(list(values))
 
 
-def _column_of_cells(values: Any) -> pa.Array:
-    first = None
-    for first in values:
-        if first is not None:
-            break
-    # Arrow would give every row a place for every key of the others.
-    if not hasattr(first, "keys"):
+def _column_of_cells(values: Sequence[Any]) -> pa.Array:
+    """Given unlike cells, Arrow would turn True into 1.0. Given maps, it would give each a place for every key."""
+    kinds = set(map(type, values)) - {NoneType}
+    # A float among the others is often NaN, for missing.
+    if (
+        kinds <= {int, float}
+        or kinds <= {str, float}
+        or (len(kinds) == 1 and not issubclass(next(iter(kinds)), Mapping))
+    ):
         try:
             # Naming the type spares Arrow a pass to find it.
-            column = pa.array(values, NO_TEXTS.type if type(first) is str else None, from_pandas=True)
+            column = pa.array(values, NO_TEXTS.type if str in kinds else None, from_pandas=True)
             return column if isinstance(column, pa.Array) else column_of(column)
         except (pa.ArrowException, OverflowError):
             pass

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from clickcross.etl import upkeep
 from clickcross.features.files import (
+    children,
     files_under,
     remove,
 )
@@ -47,10 +48,10 @@ def gc(config: ConfigLike = "clickcross.yaml") -> Collected:
 
         dead = [
             *registry.unfinished(),
-            *registry.path.glob(".draft-*"),
-            *warehouse.vocabulary.path.glob(".draft-*"),
+            *children(registry.path, ".draft-*"),
+            *children(warehouse.vocabulary.path, ".draft-*"),
         ]
-        caches = [*registry.work_path.glob("*"), *warehouse.history.glob("*")]
+        caches = [*children(registry.work_path), *children(warehouse.history)]
         dead += [work for work in caches if upkeep.is_older(work, retention)]
         for table in warehouse.tables:
             pinned = {

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from clickcross.etl.spark import map_in_arrow
 from clickcross.features.columns import find_column, require_column
 from clickcross.features.errors import InputError
+from clickcross.features.files import children
 from clickcross.jobs.config import ConfigLike
 from clickcross.jobs.scoring import SCORE, bundle_of
 from clickcross.train.preparer import Preparer, Problems
@@ -30,9 +32,9 @@ def score_spark(
     for column in bundle.columns:
         require_column(column, frame.columns, "the data frame")
     # A bundle's history moves on, and a worker may still hold the older one.
-    version = max(path.stat().st_mtime for path in bundle.folder.glob("*.json"))
+    version = max(path.stat().st_mtime for path in children(bundle.folder, "*.json"))
     schema = StructType([*frame.schema, StructField(SCORE, FloatType())])
-    return frame.mapInArrow(partial(_scored, bundle.folder, version), schema)
+    return map_in_arrow(frame, partial(_scored, bundle.folder, version), schema)
 
 
 @lru_cache(maxsize=1)

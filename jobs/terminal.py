@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 
 from clickcross.features import progress
 from clickcross.features.errors import ClickcrossError
-from clickcross.train.outside import outside_place
+from clickcross.train.outside import crews
 
 Result = TypeVar("Result")
 
@@ -27,8 +27,7 @@ def execute(work: Callable[[], Result], describe: Callable[[Result], str], as_js
 
 def _speaks() -> bool:
     """A launcher joins its ranks' output, which must still be one result."""
-    place = outside_place()
-    return place is None or place.rank == 0
+    return not any(place.rank for place in crews)
 
 
 @contextmanager
@@ -38,8 +37,12 @@ def explained(as_json: bool) -> Iterator[None]:
     except BrokenPipeError:
         # Typer ends quietly when the reader of a pipe, such as head, has had enough.
         raise
-    except (ClickcrossError, OSError) as error:
-        # An OSError is the machine's state, such as a full disk: no fault of the code, so no traceback.
+    except Exception as error:
+        # A full disk, or a store that does not answer, is no fault of the code, so it has no traceback.
+        if not (
+            isinstance(error, ClickcrossError | OSError) or type(error).__module__.startswith("botocore")
+        ):
+            raise
         code = error.exit_code if isinstance(error, ClickcrossError) else 1
         print(f"error: {error}", file=sys.stderr)
         if as_json and _speaks():

@@ -16,6 +16,7 @@ from clickcross.etl.warehouse import Warehouse
 from clickcross.features.encoding import Encoding
 from clickcross.features.errors import ClickcrossError, InputError
 from clickcross.features.files import (
+    children,
     move_folder,
     remove,
 )
@@ -96,12 +97,7 @@ def train_challenger(
         gate=verdict,
     ).save(work)
     # The checkpoint goes first: it is of no use without the evaluated weights.
-    for leftover in [
-        work / CHECKPOINT_FILE,
-        work / EVALUATED_FILE,
-        *work.glob(".draft-*"),
-        *work.glob(".tmp*"),
-    ]:
+    for leftover in [work / CHECKPOINT_FILE, work / EVALUATED_FILE, *children(work, ".*")]:
         remove(leftover)
     move_folder(work, registry.path / model_id, last=MANIFEST_FILE)
 

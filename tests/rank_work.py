@@ -49,7 +49,7 @@ def new_trainer(name, group, compiled=True):
     rates = Rates(0.001, RowRule(0.05, 3), RowRule(0.05, 3))
     trainer = Trainer(Network(Fields({"number": 1000, "a b": 7}), options), rates, group)
     for side, rows in trainer.rows.items() if not compiled else ():
-        trainer.rows[side] = RowAdagrad(rows.weight, rows.rule, group, rows.starts.tolist())
+        trainer.rows[side] = RowAdagrad(rows.weight, rows.rule, rows.starts.tolist())
     return trainer
 
 

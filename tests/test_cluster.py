@@ -11,6 +11,7 @@ from datetime import timedelta
 
 import polars as pl
 import pytest
+import s3fs
 from clusters import s3_server, spark_cluster, wait_until
 from deltalake import write_deltalake
 from support import BIN, CONFIG, Project, clickcross, day, logs_of
@@ -211,9 +212,36 @@ with lease.lease(located("{brief}")):
 
 @pytest.mark.parametrize(
     ("warehouse", "message"),
-    [("gs://clicks/w", "neither a local path nor one on S3"), ("s3://absent/w", "bucket")],
+    [
+        ("gs://clicks/w", "neither a local path nor one on S3"),
+        ("s3://absent/w", "no bucket s3://absent"),
+        ("s3://a b/w", "no bucket s3://a b"),
+        ("s3://clicks/w#1", "holds a #"),
+        ("s3://clicks/w[1]", "holds a \\["),
+    ],
 )
 def test_a_wrong_url_is_explained(bucket, project, warehouse, message):
     project.deliver_days([0], 50).configure(warehouse=warehouse)
     with pytest.raises(InputError, match=message):
         jobs.ingest(project.config)
+
+
+def test_a_listing_that_fails_is_an_error_and_never_an_empty_folder(scaled_out, monkeypatch):
+    project, result = scaled_out
+    warehouse, listing = jobs.load_config(project.config).open_warehouse(), s3fs.S3FileSystem._lsdir
+
+    async def failing(store, path, *arguments, **options):
+        if "_delta_log" in path or "models" in path:
+            raise OSError("the store is unwell")
+        return await listing(store, path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(s3fs.S3FileSystem, "_lsdir", failing)
+        for command in (jobs.ingest, jobs.gc):
+            with pytest.raises(OSError, match="unwell"):
+                command(project.config)
+    assert (open_delta(warehouse.events.path).count(), jobs.models(project.config).champion) == (
+        6000,
+        result["model_id"],
+    )
+    assert jobs.Scorer(result["path"]).manifest.id == result["model_id"]

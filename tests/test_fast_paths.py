@@ -1,8 +1,12 @@
 """Each way that was written for speed or for bounded memory, against the plain way."""
 
+import os
 import random
+import subprocess
+import sys
 import time
 from contextlib import nullcontext
+from datetime import date
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,9 +21,9 @@ from clickcross.features import counting, few_rows
 from clickcross.features.errors import InputError
 from clickcross.features.kinds.ranged import bucket_ids
 from clickcross.features.stacking import matrix_of
+from clickcross.features.values import as_text, column_of
 from clickcross.train import layers, row_kernels, stream
 from clickcross.train.batch import Batch, Inputs, Items
-from clickcross.train.collectives import Group
 from clickcross.train.embedding import Fields
 from clickcross.train.loop import Rates, Trainer
 from clickcross.train.models import NAMES
@@ -86,7 +90,7 @@ def test_the_compiled_update_is_the_same_on_any_number_of_threads_and_equals_tor
     def weights(kind, lanes):
         monkeypatch.setattr(row_kernels, "_lanes", lambda numbers: lanes)
         torch.manual_seed(0)
-        optimizer = kind(torch.randn(9000, 3), RowRule(0.3, 2), Group(), [0, 5, 70, 4000])
+        optimizer = kind(torch.randn(9000, 3), RowRule(0.3, 2), [0, 5, 70, 4000])
         optimizer.spreads.uniform_(0.1, 1)
         for now in (0.1, 0.5):
             for items in (5, 7000, 0, 9000):
@@ -154,3 +158,42 @@ def test_a_tasks_error_stops_the_others(tmp_path):
     with pytest.raises(InputError, match="the first objects"):
         spark.run_tasks("Trying", work, range(16 * spark.parallelism()))
     assert len(list(tmp_path.iterdir())) < 8 * spark.parallelism()
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [1.5, True],
+        [7, np.True_],
+        [7, np.float32(0.1)],
+        [date(2020, 1, 1), 7],
+        ["a", 1.5, float("nan")],
+        [2**70, 1],
+    ],
+)
+def test_a_cell_reads_the_same_beside_any_other(cells):
+    alone = [as_text(column_of([cell]))[0] for cell in cells]
+    for spelled in (cells, iter(cells), np.array(cells, object)):
+        assert list(as_text(column_of(spelled))) == alone
+
+
+def test_the_compiled_lookup_takes_any_integers_and_refuses_those_outside():
+    optimizer = row_kernels.CompiledRowAdagrad(torch.randn(5, 2), RowRule(0.1, 1))
+    assert optimizer.looked_up(torch.tensor([4, 0])).equal(optimizer.weight[[4, 0]])
+    for row in (5, -1):
+        with pytest.raises(IndexError):
+            optimizer.looked_up(torch.tensor([row]))
+
+
+def test_bf16_also_runs_where_the_cpu_lacks_it():
+    script = """
+import torch
+from clickcross.train.layers import Linear
+with torch.autocast("cpu", torch.bfloat16):
+    print(Linear(300, 200)(torch.ones(300, 300)).dtype)
+"""
+    env = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    assert (
+        subprocess.check_output([sys.executable, "-P", "-c", script], env=env, text=True)
+        == "torch.bfloat16\n"
+    )

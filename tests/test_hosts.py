@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -51,9 +52,9 @@ def ready(tmp_path):
 
 
 @contextmanager
-def launched(launcher, hosts, project):
+def launched(launcher, hosts, project, command=(BIN / "clickcross", "train", "--json")):
     """Yields the launchers' processes. The first one's output is in `out`."""
-    command, env = [BIN / "clickcross", "train", "--json"], os.environ | {"GLOO_SOCKET_IFNAME": "cable"}
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "cable"}
     if launcher == "torchrun":
         meeting = ["--nnodes", 2, "--master-addr", ADDRESSES[0], "--master-port", 29500, "--no-python"]
         commands = [
@@ -123,3 +124,25 @@ def test_a_frozen_rank_ends_the_job_and_one_rank_resumes_it(hosts, ready, launch
     assert "did not answer within train.timeout" in logs_in(ready)
     outcome = Manifest.load(jobs.train(ready.config).path).outcome
     assert (outcome.resumed, outcome.workers, len(outcome.curve)) == (True, 1, 40)
+
+
+def test_every_rank_gets_each_calls_own_result_or_error(hosts, ready):
+    (ready.folder / "sweep.py").write_text("""
+import sys
+from clickcross import jobs
+from clickcross.jobs import training
+
+judge, said = training.judge_challenger, []
+for model, rate in (("mlp", 1e30), ("fm", 0.001), ("dcn", 0.001)):
+    training.judge_challenger = judge if model != "fm" else None
+    try:
+        config = jobs.load_config().with_values({"train.dense_rate": rate, "train.epochs": 1})
+        said.append(jobs.train(config, model=model).model)
+    except Exception as error:
+        said.append(type(error).__name__)
+sys.stdout.write(" ".join(said) + "\\n")
+""")
+    with launched("torchrun", hosts, ready, [sys.executable, "sweep.py"]) as launchers:
+        assert [one.wait(120) for one in launchers] == [0, 0], logs_in(ready)
+    said = sorted((ready.folder / "out").read_text().splitlines())
+    assert said == ["NeedsAttention ClickcrossError dcn", "NeedsAttention TypeError dcn"]

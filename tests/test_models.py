@@ -8,7 +8,6 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from clickcross.train import models
 from clickcross.train.batch import Batch, Inputs
-from clickcross.train.collectives import Group
 from clickcross.train.dense_optimizer import FusedAdam
 from clickcross.train.embedding import Fields
 from clickcross.train.loop import Rates, Trainer
@@ -60,7 +59,7 @@ def test_the_row_update_follows_its_rule_and_touches_nothing_else(kind, dim):
     torch.manual_seed(dim)
     weight = torch.randn(30, dim)
     expected, squares, touched = weight.double().numpy().copy(), np.ones(30), np.zeros(30)
-    optimizer = kind(weight, RowRule(rate=0.3, l2=2), Group(), starts=[0, 8])
+    optimizer = kind(weight, RowRule(rate=0.3, l2=2), starts=[0, 8])
     optimizer.spreads[1] = 0.5
     for now in (0.1, 0.2, 0.7):
         rows, grads = torch.randint(20, (12,), dtype=torch.int32), torch.randn(12, dim)

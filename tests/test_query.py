@@ -125,3 +125,16 @@ def test_a_renamed_log_counts_once_and_files_keep_their_own_types(tmp_path):
         ("logs/a.parquet", "true"),
         ("logs/c.parquet", "true"),
     ]
+
+
+def test_a_dot_in_a_name_passes_and_a_type_that_cannot_be_stored_is_named(tmp_path):
+    def project(sql):
+        source = {"path": "logs", "label": "clicked", "sql": sql}
+        return Project(tmp_path, source=source, features={"user.id": {"type": "id"}}, crosses={})
+
+    project("").deliver("a.csv", "clicked,user.id\n1,u\n0,v\n")
+    with pytest.raises(InputError, match=r"source.sql .*(stored|INTERVAL)"):
+        jobs.ingest(project("SELECT *, interval 1 month AS span FROM logs").config)
+    dotted = project("SELECT *, 2 * 0.5 FROM logs")
+    jobs.ingest(dotted.config)
+    assert dotted.table("events")["user%2Eid"].to_list() == ["u", "v"]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -24,9 +24,9 @@ class Group:
     def sum_(self, tensor: torch.Tensor) -> None:
         """Replaces the tensor by its sum over all ranks."""
 
-    def gather(self, numbers: torch.Tensor) -> list[torch.Tensor]:
-        """Each rank's flat tensor, of any length."""
-        return [numbers]
+    def exchange(self, summed: torch.Tensor, gathered: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+        """All of a step's at once: `sum_` on one tensor, and each rank's flat tensors, of any lengths."""
+        return [list(gathered)]
 
     def broadcast(self, message: Any) -> Any:
         """The first rank's."""
@@ -36,8 +36,8 @@ class Group:
         pass
 
     @contextmanager
-    def _exchange(self, tensor: torch.Tensor | None = None) -> Iterator[None]:
-        self.sent += 0 if tensor is None else tensor.nbytes
+    def _talking(self, *tensors: torch.Tensor) -> Iterator[None]:
+        self.sent += sum(tensor.nbytes for tensor in tensors)
         try:
             yield
         except RuntimeError as error:
@@ -46,12 +46,11 @@ class Group:
                 f"Another rank died, or did not answer within train.timeout. A rerun resumes. ({said[:300]})"
             ) from None
 
-    def _lengths(self, numbers: torch.Tensor) -> list[int]:
-        """Exchanged between the hosts, so that no GPU is waited for."""
-        lengths = torch.zeros(self.size, dtype=torch.int64)
-        lengths[self.rank] = len(numbers)
-        self.sum_(lengths)
-        return lengths.tolist()
+    def _own_lengths(self, gathered: Sequence[torch.Tensor]) -> torch.Tensor:
+        """To be summed over the ranks. It stays on the host, so that no GPU is waited for."""
+        lengths = torch.zeros(self.size, len(gathered), dtype=torch.int64)
+        lengths[self.rank] = torch.tensor(list(map(len, gathered)))
+        return lengths
 
 
 class TorchGroup(Group):
@@ -63,28 +62,34 @@ class TorchGroup(Group):
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         # A file store on one machine, because the TCP store listens on every interface.
         store = dist.FileStore(str(meeting_file), self.size) if meeting_file else None
-        with self._exchange():
+        with self._talking():
             dist.init_process_group(
                 backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout
             )
 
     def sum_(self, tensor: torch.Tensor) -> None:
-        with self._exchange(tensor):
+        with self._talking(tensor):
             dist.all_reduce(tensor)
 
-    def gather(self, numbers: torch.Tensor) -> list[torch.Tensor]:
-        parts = [numbers.new_empty(length) for length in self._lengths(numbers)]
-        parts[self.rank] = numbers
-        # A broadcast from each rank needs neither padding nor the copies that Gloo's gather makes.
-        with self._exchange(numbers):
-            for work in [
+    def exchange(self, summed: torch.Tensor, gathered: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+        own = torch.cat(list(gathered))
+        with self._talking(summed, own):
+            waiting = [dist.all_reduce(summed, async_op=True)]
+            dist.all_reduce(lengths := self._own_lengths(gathered))
+            parts = [
+                own if rank == self.rank else own.new_empty(length)
+                for rank, length in enumerate(lengths.sum(1).tolist())
+            ]
+            # A broadcast from each rank needs neither padding nor the copies that Gloo's gather makes.
+            waiting += [
                 dist.broadcast(part, rank, async_op=True) for rank, part in enumerate(parts) if len(part)
-            ]:
+            ]
+            for work in waiting:
                 work.wait()
-        return parts
+        return [list(part.split(own)) for part, own in zip(parts, lengths.tolist(), strict=True)]
 
     def broadcast(self, message: Any) -> Any:
-        with self._exchange():
+        with self._talking():
             dist.broadcast_object_list(messages := [message], 0, device=torch.device("cpu"))
         return messages[0]
 
@@ -97,8 +102,8 @@ class HorovodGroup(Group):
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         seconds = int(timeout.total_seconds())
-        # Horovod's default cycle adds 3 ms to every exchange.
-        os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.5")
+        # Each exchange waits for the next cycle, in milliseconds. On CPUs the cycles also take cores from training.
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.1" if device.type == "cuda" else "3")
         # The first ends the wait for a process that is frozen, and the others for one that is only stuck.
         os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = str(
             seconds
@@ -110,26 +115,34 @@ class HorovodGroup(Group):
             raise InputError(
                 f"Horovod was not built for this torch ({error}). Run `clickcross install horovod`."
             ) from None
-        with self._exchange():
+        with self._talking():
             hvd.init()
         self._hvd, self.rank, self.size = hvd, hvd.rank(), hvd.size()
         self.transport = "horovod/nccl" if device.type == "cuda" and hvd.nccl_built() else "horovod/gloo"
 
     def sum_(self, tensor: torch.Tensor) -> None:
-        # A name that recurs lets Horovod reuse what it negotiated last time.
-        with self._exchange(tensor):
-            self._hvd.allreduce_(
-                tensor, op=self._hvd.Sum, name=f"sum.{tensor.device.type}.{tensor.dtype}.{tensor.numel()}"
-            )
+        with self._talking(tensor):
+            self._hvd.synchronize(self._summing(tensor))
 
-    def gather(self, numbers: torch.Tensor) -> list[torch.Tensor]:
-        with self._exchange(numbers):
-            waiting = self._hvd.allgather_async(numbers, name="gather")
-            lengths = self._lengths(numbers)
-            return list(self._hvd.synchronize(waiting).split(lengths))
+    def exchange(self, summed: torch.Tensor, gathered: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+        own, lengths = torch.cat(list(gathered)), self._own_lengths(gathered)
+        with self._talking(summed, own):
+            waiting = [
+                self._summing(summed),
+                self._summing(lengths),
+                self._hvd.allgather_async(own, name="gather"),
+            ]
+            *_, joined = map(self._hvd.synchronize, waiting)
+        parts = zip(joined.split(lengths.sum(1).tolist()), lengths.tolist(), strict=True)
+        return [list(part.split(own)) for part, own in parts]
+
+    def _summing(self, tensor: torch.Tensor) -> int:
+        # A name that recurs lets Horovod reuse what it negotiated last time.
+        name = f"sum.{tensor.device.type}.{tensor.dtype}.{tensor.shape}"
+        return int(self._hvd.allreduce_async_(tensor, op=self._hvd.Sum, name=name))
 
     def broadcast(self, message: Any) -> Any:
-        with self._exchange():
+        with self._talking():
             return self._hvd.broadcast_object(message, 0, name="message")
 
     def close(self) -> None:

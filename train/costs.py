@@ -34,8 +34,6 @@ class _Elementwise(TorchDispatchMode):
                 self.count += args[0].numel()
             elif torch.Tag.pointwise in func.tags and func.overloadpacket is not torch.ops.aten.clone:
                 self.count += result.numel()
-            elif func.overloadpacket is torch.ops.aten.mkldnn_convolution:
-                self.count += 2 * result.numel() * args[0].shape[1]
             elif func.overloadpacket is torch.ops.aten.scatter_add:
                 self.count += args[3].numel()
         return result

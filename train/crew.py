@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from clickcross.features.errors import ClickcrossError, InputError
+from clickcross.features.errors import ClickcrossError, InputError, NeedsAttention
 from clickcross.train.collectives import Group, HorovodGroup, TorchGroup
 from clickcross.train.devices import device_of
-from clickcross.train.outside import Place
+from clickcross.train.outside import Place, crews
 
 Result = TypeVar("Result")
 
@@ -41,7 +41,7 @@ class Crew:
     def run(self, work: Callable[[Group, torch.device], Result]) -> list[Result]:
         """Within the command: `work` on all ranks. It returns this one's result."""
         with self._turn:
-            self._tell("work", work)
+            self._exchange(("work", work))
             return [self._work(work)]
 
     def _lead(self, command: Callable[[], Result]) -> Result:
@@ -55,11 +55,14 @@ class Crew:
                 finished.set()
                 signs.join()
                 leading.reset(token)
-        except (ClickcrossError, OSError) as error:
+        except BaseException as error:
+            known = isinstance(error, ClickcrossError)
             with suppress(ClickcrossError):
-                self._tell("error", error)
+                self._exchange(
+                    ("error", error if known else ClickcrossError(f"The first rank failed: {error!r}"))
+                )
             raise
-        self._tell("result", result)
+        self._exchange(("result", result))
         return result
 
     def _show_life(self, finished: threading.Event) -> None:
@@ -67,29 +70,31 @@ class Crew:
         with suppress(ClickcrossError):
             while not finished.wait(self._timeout.total_seconds() / SIGNS_A_TIMEOUT):
                 with self._turn:
-                    self._tell("wait")
+                    self._exchange(("wait", None))
 
-    def _tell(self, kind: str, content: object = None) -> None:
+    def _exchange(self, message: tuple[str, Any] | None) -> tuple[str, Any]:
         if not self._in_step:
             raise ClickcrossError(
-                "Another rank died, or did not answer within train.timeout. A rerun resumes."
+                "Another rank failed, or did not answer within train.timeout. A new launch resumes."
             )
         self._in_step = False
-        self._group.broadcast((kind, content))
+        kind, content = self._group.broadcast(message)
+        # No rank may hang up before all have the message.
+        self._group.sum_(torch.zeros(1))
         self._in_step = True
+        return kind, content
 
     def _follow(self) -> Any:
         while True:
-            self._in_step = False
-            kind, content = self._group.broadcast(None)
-            self._in_step = True
+            kind, content = self._exchange(None)
             if kind == "result":
                 return content
             if kind == "error":
                 raise content
             try:
                 if kind == "work":
-                    self._work(content)
+                    with suppress(NeedsAttention):
+                        self._work(content)
             except FileNotFoundError as error:
                 raise InputError(
                     f"{error}. Every host needs the warehouse: on S3, or at the same path."
@@ -97,16 +102,18 @@ class Crew:
 
     def _work(self, work: Callable[[Group, torch.device], Result]) -> Result:
         self._in_step = False
-        result = work(self._group, self._device)
+        try:
+            result = work(self._group, self._device)
+        except NeedsAttention:
+            # All ranks see a divergence at the same step.
+            self._in_step = True
+            raise
         self._in_step = True
         return result
 
 
-# A process can join its launch only once.
-_joined: list[Crew] = []
-
-
 def joined(place: Place, device: str, timeout: timedelta) -> Crew:
-    if not _joined:
-        _joined.append(Crew(place, device, timeout))
-    return _joined[0]
+    """A process can join its launch only once, so the first call's device and time-out stay."""
+    if place not in crews:
+        crews[place] = Crew(place, device, timeout)
+    return crews[place]

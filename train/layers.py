@@ -48,15 +48,12 @@ class Linear(nn.Linear):
     """For many rows on a CPU, as a 1x1 convolution: that goes to oneDNN, up to twice as fast as torch's product."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        is_plain = (
-            x.is_cpu and x.dim() == 2 and x.dtype != torch.float64 and not torch.compiler.is_compiling()
-        )
+        is_plain = x.is_cpu and x.dim() == 2 and not torch.compiler.is_compiling()
         if not (is_plain and HAS_ONEDNN and len(x) * self.weight.numel() >= MANY_PRODUCTS):
             return super().forward(x)
-        kind = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-        image, weight = x.to(kind)[None, :, None].permute(0, 3, 1, 2), self.weight.to(kind)[:, :, None, None]
-        bias = None if self.bias is None else self.bias.to(kind)
-        return torch.mkldnn_convolution(image, weight, bias, (0, 0), (1, 1), (1, 1), 1)[0, :, :, 0].T
+        image, kernel = x[None, None].permute(0, 3, 1, 2), self.weight[:, :, None, None]
+        # The dilation changes no number. Without it, torch would keep oneDNN for several threads.
+        return torch.conv2d(image, kernel, self.bias, dilation=(2, 1)).permute(0, 2, 3, 1).flatten(0, 2)
 
 
 class Mlp(nn.Sequential):

@@ -65,7 +65,6 @@ class Trainer:
             side: row_optimizer(self.device)(
                 table.weight,
                 deep if side == "deep" else rates.wide,
-                self.group,
                 [0] if side == "pairs" else table.starts,
             )
             for side, table in network.tables.items()
@@ -123,9 +122,11 @@ class Trainer:
                 self.rows[side].add(rows[side], own)
             own_dense = [grad.contiguous() for grad in grads[len(rows) :]]
             dense = list(torch._foreach_add(dense, own_dense)) if dense else own_dense
+        if self.group.size > 1:
+            dense = self._exchanged(dense)
         for optimizer in self.rows.values():
             optimizer.step(self._clock.item())
-        self._dense.step(self._summed_over_ranks(dense), averaging)
+        self._dense.step(dense, averaging)
 
     def _parts(self, batch: Batch) -> Iterable[Batch]:
         return batch.split(self.network.model.rows_at_once) if self.device.type == "cpu" else [batch]
@@ -145,11 +146,12 @@ class Trainer:
             loss, [*looked_up.values(), *self._dense.parameters], materialize_grads=True
         )
 
-    def _summed_over_ranks(self, grads: list[torch.Tensor]) -> list[torch.Tensor]:
-        if self.group.size == 1:
-            return grads
-        flat = torch.cat([grad.reshape(-1) for grad in grads])
-        self.group.sum_(flat)
+    def _exchanged(self, grads: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The dense gradients summed over the ranks. Each table gets all ranks' gradients, in the order of rank."""
+        flat, tables = torch.cat([grad.reshape(-1) for grad in grads]), self.rows.values()
+        for of_rank in self.group.exchange(flat, [table.packed() for table in tables]):
+            for table, packed in zip(tables, of_rank, strict=True):
+                table.add_packed(packed)
         parts = flat.split([grad.numel() for grad in grads])
         return [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)]
 

@@ -1,7 +1,10 @@
 """Whether this process is a rank of a launch by `horovodrun` or `torchrun`. Nothing here is slow to import."""
 
 import os
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from clickcross.train.crew import Crew
 
 
 class Place(NamedTuple):
@@ -10,6 +13,10 @@ class Place(NamedTuple):
     # Among the ranks on this host.
     local_rank: int
     local_size: int
+
+
+# The launch that this process has joined, if it has.
+crews: dict[Place, "Crew"] = {}
 
 
 def outside_place() -> Place | None:

@@ -89,7 +89,10 @@ class Preparer:
 
     def _cells(self, rows: Rows) -> Iterable[Any]:
         """Each of `columns`."""
-        if isinstance(rows, Sequence):
+        if isinstance(rows, Sequence | Iterator):
+            rows = list(rows)
+            if rows and not hasattr(rows[0], "keys") and not hasattr(rows[0], "asDict"):
+                raise InputError(f"A record to score must map names to values, not be {rows[0]!r}.")
             # Usually every record spells each name as the model does. With one name, itemgetter gives no tuple.
             with suppress(KeyError):
                 records = map(itemgetter(*self.columns, self.columns[0]), rows)

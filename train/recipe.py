@@ -264,7 +264,7 @@ class Recipe:
             raise _diverged()
         digest = network.digest()
         own = torch.tensor(list(bytes.fromhex(digest)), dtype=torch.int32, device=self._trainer.device)
-        if not all(map(own.equal, self._group.gather(own))):
+        if not all(own.equal(theirs) for (theirs,) in self._group.exchange(own.new_zeros(1), [own])):
             raise ClickcrossError("The ranks ended with different weights, so nothing is published.")
         return digest
 

@@ -1,12 +1,13 @@
 """The folder of bundles, and the champion among them."""
 
+import re
 import shutil
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from clickcross.features.errors import InputError, suggestion
-from clickcross.features.files import atomically, is_remote, located, write_text
+from clickcross.features.files import atomically, children, is_remote, located, write_text
 from clickcross.train.bundle import MANIFEST_FILE, Manifest
 
 
@@ -35,8 +36,7 @@ class Registry:
         self._reign_path = path / "_champions.json"
 
     def ids(self) -> list[str]:
-        bundles = (manifest.parent for manifest in self.path.glob(f"[0-9]*/{MANIFEST_FILE}"))
-        return sorted(bundle.name for bundle in bundles)
+        return sorted(one.name for one in children(self.path, "[0-9]*") if (one / MANIFEST_FILE).exists())
 
     def manifests(self) -> list[Manifest]:
         """Oldest first."""
@@ -61,14 +61,13 @@ class Registry:
         if chosen is None:
             hint = "`clickcross models` says why." if self.ids() else "Train one with `clickcross run`."
             raise InputError(f"There is no champion model in {self.path} yet. {hint}")
-        if chosen not in self.ids():
+        if not (re.fullmatch(r"\d[^/]*", chosen) and (self.path / chosen / MANIFEST_FILE).exists()):
             raise InputError(f"There is no model {chosen!r} in {self.path}. {suggestion(chosen, self.ids())}")
         return self.path / chosen
 
     def unfinished(self) -> list[Path]:
         """The folders that are left of bundles whose deletion, or whose move into place, was cut short."""
-        whole = self.ids()
-        return [folder for folder in self.path.glob("[0-9]*") if folder.name not in whole]
+        return [one for one in children(self.path, "[0-9]*") if not (one / MANIFEST_FILE).exists()]
 
     def promote(self, model_id: str) -> None:
         """Also releases a hold."""

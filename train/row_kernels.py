@@ -4,19 +4,19 @@ Each thread is a lane that owns some of the table's rows, so no result depends o
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numba
 import numpy as np
 import torch
 
 from clickcross.features.prefetch import AHEAD, prefetch
-from clickcross.train.collectives import Group
 from clickcross.train.embedding import large_zeros
 from clickcross.train.row_optimizer import INITIAL_SQUARES, RowAdagrad, RowRule
 
 OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 kernel = numba.njit(cache=True, parallel=True, **OPTIONS)
-inner = numba.njit(**OPTIONS)
+inner = numba.njit(cache=True, **OPTIONS)
 
 # A row's state lies together, so that one wait fetches it. Its slot is its place among its lane's sums, or -1.
 STATE = np.dtype([("slot", np.int32), ("squares", np.float32), ("touched_at", np.float64)])
@@ -28,10 +28,8 @@ LANE_NUMBERS = 1 << 16
 
 
 class CompiledRowAdagrad(RowAdagrad):
-    def __init__(
-        self, weight: torch.Tensor, rule: RowRule, group: Group, starts: Sequence[int] = (0,)
-    ) -> None:
-        super().__init__(weight, rule, group, starts)
+    def __init__(self, weight: torch.Tensor, rule: RowRule, starts: Sequence[int] = (0,)) -> None:
+        super().__init__(weight, rule, starts)
         rows, width = self.weight.shape
         state = large_zeros(rows, 4)
         self.squares, self.touched_at = state[:, 1].fill_(INITIAL_SQUARES), state.view(torch.float64)[:, 1]
@@ -45,20 +43,20 @@ class CompiledRowAdagrad(RowAdagrad):
         self._counts = np.zeros(1, np.int64)
 
     def looked_up(self, rows: torch.Tensor) -> torch.Tensor:
-        found = self.weight.new_empty(len(rows), self.weight.shape[1])
-        _gather(
-            self.weight.numpy(),
-            rows.numpy().view(np.uint32),
-            found.numpy(),
-            _use_threads(_lanes(found.numel())),
-        )
+        own, found = _unsigned(rows), self.weight.new_empty(len(rows), self.weight.shape[1])
+        # The kernels check no bounds.
+        if own.max(initial=0) >= len(self.weight):
+            raise IndexError(f"An id leads outside its table of {len(self.weight):,} rows.")
+        lanes = _lanes(found.numel())
+        _threaded(_gather, lanes)(self.weight.numpy(), own, found.numpy(), lanes)
         return found
 
     def add(self, rows: torch.Tensor, grads: torch.Tensor) -> None:
         self._make_room(len(rows))
-        _use_threads(len(self._counts))
-        items = rows.contiguous().numpy().view(np.uint32), grads.contiguous().numpy()
-        _accumulate(*items, self._state, self._rows, self._sums, self._counts)
+        sums = self._rows, self._sums, self._counts
+        _threaded(_accumulate, len(self._counts))(
+            _unsigned(rows), grads.contiguous().numpy(), self._state, *sums
+        )
 
     def _taken(self) -> tuple[torch.Tensor, torch.Tensor]:
         rows, sums = (
@@ -71,11 +69,12 @@ class CompiledRowAdagrad(RowAdagrad):
         self._counts[:] = 0
         return taken
 
-    def _update(self, now: float) -> None:
-        _use_threads(len(self._counts))
+    def step(self, now: float) -> None:
         fields = self._fields, self.starts.numpy(), self.spreads.numpy()
         rule = np.float32(self.rule.rate), np.float32(self.rule.l2), now
-        _adagrad(self.weight.numpy(), self._state, *fields, self._rows, self._sums, self._counts, *rule)
+        _threaded(_adagrad, len(self._counts))(
+            self.weight.numpy(), self._state, *fields, self._rows, self._sums, self._counts, *rule
+        )
 
     def _make_room(self, more: int) -> None:
         (lanes, room, width), used = self._sums.shape, int(self._counts.max())
@@ -93,13 +92,20 @@ def _lanes(numbers: int) -> int:
     return max(1, min(torch.get_num_threads(), numbers // LANE_NUMBERS))
 
 
-def _use_threads(lanes: int) -> int:
-    """As Numba starts, it sets the size of the OpenMP pool that it shares with torch."""
+def _unsigned(rows: torch.Tensor) -> np.ndarray:
+    return rows.int().contiguous().numpy().view(np.uint32)
+
+
+def _threaded(kernel: Any, lanes: int) -> Any:
+    """One lane needs no OpenMP, which a forked process could not use."""
+    if lanes == 1:
+        return kernel.py_func
     threads = torch.get_num_threads()
     numba.set_num_threads(min(lanes, numba.config.NUMBA_NUM_THREADS))
+    # As Numba starts, it sets the size of the pool that it shares with torch.
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
-    return lanes
+    return kernel
 
 
 @kernel

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from clickcross.train.collectives import Group
-
 INITIAL_SQUARES = 1.0
 
 
@@ -24,13 +22,11 @@ class RowAdagrad:
     Each field's `rate` is multiplied by its spread, and its `l2` divided by the square of that.
     """
 
-    def __init__(
-        self, weight: torch.Tensor, rule: RowRule, group: Group, starts: Sequence[int] = (0,)
-    ) -> None:
+    def __init__(self, weight: torch.Tensor, rule: RowRule, starts: Sequence[int] = (0,)) -> None:
         """`starts` has the first row of each field."""
         self.starts = torch.tensor(starts, device=weight.device)
         self.spreads = weight.new_ones(len(starts))
-        self.weight, self.rule, self.group = weight, rule, group
+        self.weight, self.rule = weight, rule
         self.squares = weight.new_full((len(weight),), INITIAL_SQUARES)
         self.touched_at = weight.new_zeros(len(weight), dtype=torch.float64)
         self._added: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -42,23 +38,23 @@ class RowAdagrad:
         """Gradients for the next step. A row may repeat."""
         self._added.append((rows, grads))
 
-    def step(self, now: float) -> None:
-        """`now` is the time in epochs."""
-        if self.group.size > 1:
-            rows, grads = self._taken()
-            # One exchange carries both: a gather only copies, so the gradients' bits travel as integers.
-            for packed in self.group.gather(torch.cat([rows, grads.view(torch.int32).view(-1)])):
-                count = len(packed) // (1 + grads.shape[1])
-                self.add(packed[:count], packed[count:].view(torch.float32).view(count, grads.shape[1]))
-        self._update(now)
+    def packed(self) -> torch.Tensor:
+        """Takes out what was added, for other ranks. An exchange only copies, so the gradients travel as integers."""
+        rows, grads = self._taken()
+        return torch.cat([rows.int(), grads.view(torch.int32).view(-1)])
+
+    def add_packed(self, packed: torch.Tensor) -> None:
+        count = len(packed) // (1 + (width := self.weight.shape[1]))
+        self.add(packed[:count], packed[count:].view(torch.float32).view(count, width))
 
     def _taken(self) -> tuple[torch.Tensor, torch.Tensor]:
         (rows, grads), self._added = map(torch.cat, zip(*self._added, strict=True)), []
         return rows, grads
 
-    def _update(self, now: float) -> None:
-        """No shape depends on the data, so a GPU need not report to the host: every repeat of a row writes the same.
+    def step(self, now: float) -> None:
+        """`now` is the time in epochs.
 
+        No shape depends on the data, so a GPU need not report to the host: every repeat of a row writes the same.
         The sums are in a fixed order, without which ranks would drift apart.
         """
         rows, grads = self._taken()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from clickcross.features.files import copy_file, remove, write_text
+from clickcross.features.files import children, copy_file, remove, write_text
 
 INDEX_FILE = "history.json"
 FOLDER = "history"
@@ -35,6 +35,6 @@ class ServedHistory(BaseModel):
             copy_file(sources[name], path)
         write_text(bundle / INDEX_FILE, self.model_dump_json(indent=2))
         wanted = {*self.files.values(), *(before.files.values() if before else ())}
-        for path in (bundle / FOLDER).iterdir():
+        for path in children(bundle / FOLDER):
             if path.name not in wanted:
                 remove(path)

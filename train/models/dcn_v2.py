@@ -38,7 +38,7 @@ class Model(Crossing):
     def crossed(self, x0: torch.Tensor) -> torch.Tensor:
         x = x0
         for layer in self.layers:
-            x = torch.addcmul(x, x0, layer(x).to(x.dtype))
+            x = (x0 * layer(x).to(x.dtype)).add_(x)
         return x
 
 
