@@ -19,7 +19,7 @@ CROSSES = [("C2", "C14"), ("C6", "C17"), ("C1", "C9"), ("C5", "C23"), ("C20", "C
 CROSS_BUCKETS = 100_000
 MIN_COUNT, BUCKETS = 5, 32
 CHUNK_ROWS = 250_000
-FIRST_DAY = datetime(2026, 1, 5, tzinfo=UTC)
+FIRST_DAY = datetime(2025, 1, 6, tzinfo=UTC)
 
 
 def chunks(

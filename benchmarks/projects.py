@@ -1,6 +1,8 @@
 """The generated projects that the comparisons share. Each is built when first asked for, and never timed."""
 
+import gzip
 from collections.abc import Iterator
+from contextlib import ExitStack
 from datetime import UTC, date, datetime
 from itertools import chain, groupby
 from pathlib import Path
@@ -62,17 +64,17 @@ def write_project(
 
 
 def write_tables(path: Path, tables: Iterator[pa.Table]) -> None:
+    """As Parquet, or else as gzipped CSV."""
     first = next(tables)
-    with pa.output_stream(path) as file:
-        options = csv.WriteOptions(quoting_style="none")
-        is_text = ".csv" in path.suffixes
-        with (
-            csv.CSVWriter(file, first.schema, write_options=options)
-            if is_text
-            else pq.ParquetWriter(file, first.schema) as writer
-        ):
-            for table in chain([first], tables):
-                writer.write_table(table)
+    with ExitStack() as stack:
+        if path.suffix == ".parquet":
+            writer = pq.ParquetWriter(path, first.schema)
+        else:
+            file = stack.enter_context(gzip.open(path, "wb", compresslevel=3))
+            writer = csv.CSVWriter(file, first.schema, write_options=csv.WriteOptions(quoting_style="none"))
+        stack.enter_context(writer)
+        for table in chain([first], tables):
+            writer.write_table(table)
 
 
 def _day_of(chunk: pa.Table) -> date:

@@ -33,8 +33,7 @@ EMBEDDED = {
     "spark.sql.catalogImplementation": "in-memory",
     "spark.sql.shuffle.partitions": "8",
     "spark.driver.memory": f"{1 + (os.cpu_count() or 1)}g",
-    # The JVM only schedules, so it is set to start quickly and stay small.
-    "spark.driver.extraJavaOptions": "-XX:+UseSerialGC -Xms128m -XX:TieredStopAtLevel=1",
+    "spark.driver.extraJavaOptions": "-XX:+UseParallelGC -Xms128m",
 }
 
 

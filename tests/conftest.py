@@ -14,7 +14,8 @@ from clickcross.jobs.cli import app
 
 def pytest_configure():
     os.environ["SPARK_DIST_CLASSPATH"] = delta_class_path()
-    # On logs this small, spare threads only compete for the cores.
+    # On logs this small, the JVM's optimizing compiler and spare threads only compete for the cores.
+    os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -42,7 +42,7 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """glibc would hand a step's tensors back to the kernel, and the next step would fault each page in again."""
+    """glibc would hand a step's or a block's arrays back to the kernel, and the next would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(MMAP_THRESHOLD, LARGEST_KEPT_BYTES)
         ctypes.CDLL(None).mallopt(TRIM_THRESHOLD, 16 * LARGEST_KEPT_BYTES)

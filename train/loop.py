@@ -23,6 +23,8 @@ PAIRS_SPREAD = 0.6
 AVERAGED_EPOCHS, AVERAGED_STEPS = 0.1, 100
 # A shift that rests on this many clicks is trusted by half.
 TRUSTED_CLICKS = 200
+# Long lists go through in smaller parts, for the same reason as `rows_at_once`.
+ITEMS_AT_ONCE = 200_000
 
 
 class Rates(NamedTuple):
@@ -129,7 +131,12 @@ class Trainer:
         self._dense.step(dense, averaging)
 
     def _parts(self, batch: Batch) -> Iterable[Batch]:
-        return batch.split(self.network.model.rows_at_once) if self.device.type == "cpu" else [batch]
+        if self.device.type != "cpu":
+            return [batch]
+        items = sum(len(bag.ids) for bag in batch.inputs.bags)
+        return batch.split(
+            min(self.network.model.rows_at_once, max(1, ITEMS_AT_ONCE * len(batch.labels) // (items + 1)))
+        )
 
     def _gradients(self, batch: Batch) -> tuple[dict[str, torch.Tensor], tuple[torch.Tensor, ...]]:
         """The rows used in each table; and the gradients of those, then of the dense weights."""

@@ -43,6 +43,8 @@ EVALUATION_BATCH = 8192
 SPREAD_ROWS = 250_000
 CALIBRATION_CLICKS, CALIBRATION_ROWS = 10_000, 65_536
 OTHERS_A_CLICK = 3
+# As stored. It bounds the samples of rows that hold long lists.
+SAMPLE_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,10 @@ class Recipe:
     def _sample(self, rows: Selection, size: int, group: Group) -> tuple[Iterator[Batch], float]:
         """About this many rows, among which clicks are not rare; and the share of other rows that was kept."""
         job, share = self._job, self._job.click_share
+        stored_rows, stored_bytes = (
+            sum(getattr(one, part) for one in rows.groups) for part in ("rows", "bytes")
+        )
+        size = min(size, SAMPLE_BYTES * stored_rows // max(stored_bytes, 1) + 1)
         rate = min(
             1, max(OTHERS_A_CLICK * share / max(1 - share, 1e-9), size / max(rows.rows, 1) - share, 0.01)
         )

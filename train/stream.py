@@ -22,6 +22,7 @@ from clickcross.features.threads import ahead
 from clickcross.train.batch import Batch
 from clickcross.train.batching import inputs_of
 from clickcross.train.collectives import Group
+from clickcross.train.devices import keep_freed_memory
 from clickcross.train.petastorm_adapter import no_rows, read_row_groups
 from clickcross.train.selection import Selection
 
@@ -85,6 +86,7 @@ class Stream:
 
     def blocks(self) -> Iterator[Block]:
         """This rank's batches, block by block."""
+        keep_freed_memory()
         with ThreadPoolExecutor(READERS) as readers:
             yield from ahead(self._load(*edges, readers) for edges in self._blocks)
 
