@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from json import loads
@@ -92,13 +93,15 @@ class Comparisons:
     def next_day(self) -> Iterator[Line]:
         """The window is full before the day comes, and the stack retrains on the same days."""
         config = self._project(self.rows // 4 * (WINDOW_DAYS + 1), days=WINDOW_DAYS + 1)
-        first, *_, before, _ = sorted(config.with_name("logs").iterdir())
+        oldest, *_, newest = sorted(config.with_name("logs").iterdir())
         window = f"--set=train.window={WINDOW_DAYS}d"
         measure("ours.forget", config)
-        _command("run", "-c", config, window, "--date", before.stem)
-        first.rename(aside := config.with_name(first.name))
-        line = self._against_the_stack("the next day, warm", config, 15, window, "--set=retrain.mode=warm")
-        aside.rename(first)
+        with _set_aside(newest):
+            _command("run", "-c", config, window)
+        with _set_aside(oldest):
+            line = self._against_the_stack(
+                "the next day, warm", config, 15, window, "--set=retrain.mode=warm"
+            )
         yield line
 
     def models(self) -> Iterator[Line]:
@@ -236,6 +239,13 @@ class Comparisons:
     def _out(self) -> Path:
         shutil.rmtree(out := self.folder / "peer", ignore_errors=True)
         return out
+
+
+@contextmanager
+def _set_aside(log: Path) -> Iterator[None]:
+    aside = log.rename(log.parents[1] / log.name)
+    yield
+    aside.rename(log)
 
 
 def _command(*arguments: object) -> dict[str, Any]:

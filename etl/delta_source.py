@@ -14,10 +14,7 @@ from deltalake.exceptions import DeltaError
 
 from clickcross.etl.table import open_delta
 from clickcross.features.errors import InputError
-from clickcross.features.files import (
-    is_url,
-    located,
-)
+from clickcross.features.files import is_url, located
 from clickcross.features.fingerprint import fingerprint
 from clickcross.features.formats.base import Numbered, OnMalformed, Part, readable
 from clickcross.features.formats.columnar import Parquet

@@ -49,18 +49,15 @@ def write_events(
     }
     after.retracted = {name: was for name, was in after.retracted.items() if name not in after.files}
 
-    events, job = (
-        warehouse.events,
-        IngestJob(source, _job_columns(after, due), warehouse.events, warehouse.rejects),
-    )
+    events = warehouse.events
+    job = IngestJob(source, _job_columns(after, due), events, warehouse.rejects)
     going, snapshot = held.files.keys() & {*drop, *(one.file.name for one in due)}, events.snapshot()
     if Deliveries.of(snapshot) != held:
         raise ClickcrossError("`events` changed while this command ran. Run it again.")
     stored, days = snapshot.files(), sorted({day for name in going for day in held.files[name].days})
     results = spark.run_tasks("Ingesting", job, _share_out([piece for one in due for piece in one.pieces]))
-    added, removed = rewritten(
-        events, snapshot.schema, [[path] for day in days for path in stored[day]], going
-    )
+    touched = [[path] for day in days for path in stored[day]]
+    added, removed = rewritten(events, snapshot.schema, touched, without=going)
     for receipts, files in results:
         added += files
         for receipt in receipts:

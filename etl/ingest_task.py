@@ -13,10 +13,7 @@ import pyarrow as pa
 from clickcross.etl.deliveries import Receipt, Tally
 from clickcross.etl.event_files import aligned, day_writer
 from clickcross.etl.table import DataFile, Table
-from clickcross.features.arrow_files import (
-    read_parquet,
-    write_parquet,
-)
+from clickcross.features.arrow_files import read_parquet, write_parquet
 from clickcross.features.columns import DAY, LABEL, ORDER, ROW, TIME, WEIGHT, stored_name
 from clickcross.features.files import children
 from clickcross.features.fingerprint import row_digests

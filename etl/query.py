@@ -25,11 +25,7 @@ from clickcross.etl.event_files import aligned
 from clickcross.etl.ingest_plan import DueFile, Logs, merged_columns, pieces_of
 from clickcross.etl.ingest_task import Piece, RejectWriter, content_of
 from clickcross.etl.table import Table
-from clickcross.features.arrow_files import (
-    parquet_file,
-    parquet_writer,
-    read_footer,
-)
+from clickcross.features.arrow_files import parquet_file, parquet_writer, read_footer
 from clickcross.features.columns import find_column, first_repeat, name_key
 from clickcross.features.errors import ClickcrossError, InputError
 from clickcross.features.fingerprint import row_digests

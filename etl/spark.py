@@ -87,7 +87,7 @@ def _until_an_error(work: Callable[[Item], Result], errors: Any, items: Iterable
 
 
 @contextmanager
-def reporting(title: str, has_failed: Callable[[], bool] = bool) -> Iterator[None]:
+def reporting(title: str, has_failed: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """Around Spark jobs: reports the share of their tasks that are done, and leaves the context as it was."""
     context, group, finished = session().sparkContext, uuid4().hex, threading.Event()
     tracker = context.statusTracker()
@@ -104,10 +104,8 @@ def reporting(title: str, has_failed: Callable[[], bool] = bool) -> Iterator[Non
             )
             progress.report(title, done, total + 1)
 
-    environment, properties = (
-        context.environment,
-        {name: context.getLocalProperty(name) for name in JOB_PROPERTIES},
-    )
+    environment = context.environment
+    properties = {name: context.getLocalProperty(name) for name in JOB_PROPERTIES}
     passed_on = {name: value for name, value in os.environ.items() if re.fullmatch(PASSED_ON, name)}
     context.environment = TASK_ENVIRONMENT | passed_on | environment
     context.setJobGroup(group, title)

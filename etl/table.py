@@ -20,19 +20,10 @@ import pyarrow as pa
 from deltalake import DeltaTable, Schema
 from deltalake.transaction import AddAction, CommitProperties, RemoveAction, Transaction
 
-from clickcross.features.arrow_files import (
-    read_parquet,
-    write_parquet,
-)
+from clickcross.features.arrow_files import read_parquet, write_parquet
 from clickcross.features.columns import find_column
 from clickcross.features.errors import InputError
-from clickcross.features.files import (
-    children,
-    is_remote,
-    pass_fences,
-    remove,
-    write_text,
-)
+from clickcross.features.files import children, is_remote, pass_fences, remove, write_text
 
 APP_ID = "clickcross"
 # Either would make a Parquet file, read directly, differ from the table.
@@ -104,10 +95,8 @@ class Table:
         # The schema only grows: other days still hold the columns of features since removed.
         if new := [field for field in Schema.from_arrow(schema).fields if not find_column(field.name, known)]:
             delta.alter.add_columns(new)
-        earlier, properties = (
-            sorted(int(path.stem) for path in children(self.path / "_records", "[0-9]*.json")),
-            None,
-        )
+        earlier = {int(path.stem) for path in children(self.path / "_records", "[0-9]*.json")}
+        properties = None
         # Never one that a killed writer took: its commit might still land.
         sequence, current = max(earlier, default=0) + 1, delta.transaction_version(APP_ID)
         if record is not None:
@@ -131,7 +120,7 @@ class Table:
             actions, "append", delta.schema(), partitions, commit_properties=properties
         )
         # The one before stays, for a reader that opened the table just before the commit.
-        for old in {*earlier} - {current} if record is not None else ():
+        for old in earlier - {current} if record is not None else ():
             remove(self.record_path(old))
 
     def replace(self, rows: pa.Table, record: Record) -> None:

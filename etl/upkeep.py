@@ -11,10 +11,7 @@ from clickcross.etl.event_files import rewritten
 from clickcross.etl.fit import VOCABULARY_TABLE_SCHEMA
 from clickcross.etl.table import Table, open_delta
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.files import (
-    files_under,
-    remove,
-)
+from clickcross.features.files import files_under, remove
 
 SMALL_FILE_BYTES, COMPACTED_BYTES = 8 << 20, 256 << 20
 # Fewer small files than this in a day are not worth starting Spark for.

@@ -11,10 +11,7 @@ from clickcross.etl.lease import lease
 from clickcross.etl.table import Table, require_plain_url
 from clickcross.features.columns import DAY
 from clickcross.features.errors import InputError, require_format
-from clickcross.features.files import (
-    remove,
-    write_text,
-)
+from clickcross.features.files import remove, write_text
 
 FORMAT = 1
 

@@ -13,20 +13,8 @@ from clickcross.features.spec import Spec
 # With more, it pays to find each column's distinct values first.
 FEW_ROWS = 2048
 NULL = pa.null()
-PLAIN = {
-    kind.id
-    for kind in (
-        NULL,
-        pa.string(),
-        pa.large_string(),
-        pa.string_view(),
-        pa.bool_(),
-        pa.int32(),
-        pa.int64(),
-        pa.float32(),
-        pa.float64(),
-    )
-}
+TEXTS = (pa.string(), pa.large_string(), pa.string_view())
+PLAIN = {kind.id for kind in (NULL, *TEXTS, pa.bool_(), pa.int32(), pa.int64(), pa.float32(), pa.float64())}
 
 
 class FewRows:
@@ -45,18 +33,17 @@ class FewRows:
             by_type = defaultdict(list)
             for feature in features:
                 by_type[raw.columns[feature[1]].type.id].append(feature)
+            # A column with no value has no type, so it goes along with any.
             nulls = by_type.pop(NULL.id, [])
             for own in by_type.values() or [[]]:
                 columns = [raw.columns[column] for _, column, _ in own]
                 kind = columns[0].type if own else NULL
                 if kind.id not in PLAIN:
                     continue
-                if (
-                    keys := keying(pa.concat_arrays([*columns, pa.nulls(rows * len(nulls), kind)]))
-                ) is not None:
-                    for (name, _, ids_of_keys), own_keys in zip(
-                        [*own, *nulls], keys.reshape(-1, rows), strict=True
-                    ):
-                        found[name] = ids_of_keys(own_keys)
-                    nulls = []
+                keys = keying(pa.concat_arrays([*columns, pa.nulls(rows * len(nulls), kind)]))
+                if keys is None:
+                    continue
+                for (name, _, ids_of_keys), part in zip(own + nulls, keys.reshape(-1, rows), strict=True):
+                    found[name] = ids_of_keys(part)
+                nulls = []
         return found

@@ -9,10 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from clickcross.features.arrow_files import (
-    parquet_file,
-    read_footer,
-)
+from clickcross.features.arrow_files import parquet_file, read_footer
 from clickcross.features.columns import FILE, ORDER, ROW, name_key
 from clickcross.features.order import ALL_ORDERS
 from clickcross.features.values import column_of

@@ -5,11 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from clickcross.etl import upkeep
-from clickcross.features.files import (
-    children,
-    files_under,
-    remove,
-)
+from clickcross.features.files import children, files_under, remove
 from clickcross.features.settings import as_timedelta
 from clickcross.jobs.champions import record_runs
 from clickcross.jobs.config import ConfigLike, load_config

@@ -9,14 +9,7 @@ from typer import Argument, Option
 
 from clickcross import jobs
 from clickcross.jobs import cross_summaries, summaries
-from clickcross.jobs.cli_options import (
-    DEFAULT_CONFIG,
-    ConfigFile,
-    Date,
-    Json,
-    Overrides,
-    configured,
-)
+from clickcross.jobs.cli_options import DEFAULT_CONFIG, ConfigFile, Date, Json, Overrides, configured
 from clickcross.jobs.terminal import explained, narrated
 
 app = typer.Typer()

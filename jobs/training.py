@@ -15,11 +15,7 @@ from clickcross.etl.fit import Fitted
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.encoding import Encoding
 from clickcross.features.errors import ClickcrossError, InputError
-from clickcross.features.files import (
-    children,
-    move_folder,
-    remove,
-)
+from clickcross.features.files import children, move_folder, remove
 from clickcross.features.order import NEWEST
 from clickcross.features.rowgroups import row_groups
 from clickcross.features.settings import as_timedelta

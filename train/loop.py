@@ -103,7 +103,7 @@ class Trainer:
             own.mul_(max(support, 0.1))
 
     def learn(
-        self, batches: Iterable[Batch], epochs_a_step: float, stepped: Callable[[], object] = bool
+        self, batches: Iterable[Batch], epochs_a_step: float, stepped: Callable[[], object] = lambda: None
     ) -> None:
         if not self.network.training:
             self.network.train()

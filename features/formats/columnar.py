@@ -8,11 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from clickcross.features.arrow_files import (
-    opened,
-    parquet_file,
-    read_footer,
-)
+from clickcross.features.arrow_files import opened, parquet_file, read_footer
 from clickcross.features.formats.base import BATCH_ROWS, LogFile, OnMalformed, Part
 
 PART_ROWS = 500_000
