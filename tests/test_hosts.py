@@ -104,19 +104,21 @@ def test_a_launcher_trains_across_hosts_and_prints_one_result(hosts, ready, laun
     assert result["metrics"]["logloss"] == pytest.approx(alone.metrics["logloss"], abs=0.01)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "horovodrun"])
-def test_a_frozen_rank_ends_the_job_and_one_rank_resumes_it(hosts, ready, launcher):
+@pytest.mark.parametrize(
+    ("launcher", "frozen"), [("torchrun", True), ("horovodrun", True), ("torchrun", False)]
+)
+def test_a_frozen_or_dead_rank_ends_the_job_and_one_rank_resumes_it(hosts, ready, launcher, frozen):
     ready.configure(train=TRAIN | {"epochs": 40})
     with launched(launcher, hosts, ready) as launchers:
         wait_until(lambda: any(ready.warehouse.glob("models/_training/*/checkpoint.safetensors")))
         first, other = sorted(
             ranks_of(launchers), key=lambda one: one.environ().get("RANK") or one.environ()["HOROVOD_RANK"]
         )
-        other.send_signal(signal.SIGSTOP)
+        other.send_signal(signal.SIGSTOP if frozen else signal.SIGKILL)
         try:
             started = time.monotonic()
             wait_until(lambda: not first.is_running(), 2 * TIMEOUT)
-            assert time.monotonic() - started > TIMEOUT - 2
+            assert (time.monotonic() - started > TIMEOUT - 2) == frozen
             assert launchers[0].wait(30) != 0
         finally:
             with suppress(psutil.NoSuchProcess):
