@@ -119,20 +119,16 @@ def rewritten(
 
 def _rewrite(table: Table, schema: pa.Schema, without: set[str], bunch: list[str]) -> list[DataFile] | None:
     """None if the copy would be the same file."""
-    groups, day = (
-        row_groups(table.path / path for path in bunch),
-        date.fromisoformat(table.partition_of(bunch[0])),
-    )
+    groups = row_groups(table.path / path for path in bunch)
     sources = {group: set(group.read([], [FILE])[FILE].dictionary.tolist()) for group in groups}
     if len(bunch) == 1 and without.isdisjoint(chain(*sources.values())):
         return None
+    day, unwanted = date.fromisoformat(table.partition_of(bunch[0])), pa.array(sorted(without), pa.string())
     with day_writer(table, schema) as writer:
         for group in (group for group in groups if sources[group] - without):
             with parquet_file(group.path) as file:
                 for batch in file.iter_batches(row_groups=[group.position], use_threads=False):
-                    kept = batch.filter(
-                        pc.invert(pc.is_in(batch[FILE], pa.array(sorted(without), pa.string())))
-                    )
+                    kept = batch.filter(pc.invert(pc.is_in(batch[FILE], unwanted)))
                     kept = kept.append_column(DAY, pa.repeat(day, len(kept)))
                     writer.write(pa.record_batch(list(aligned(kept, schema)), schema=schema))
     return writer.files

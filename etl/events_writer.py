@@ -78,11 +78,13 @@ def _job_columns(after: Deliveries, due: Sequence[DueFile]) -> pa.Schema:
 def _share_out(pieces: list[Piece]) -> list[list[Piece]]:
     """Runs of neighbouring pieces. They owe nothing to the cluster's size, so neither do the row groups."""
     share = min(max(sum(piece.size for piece in pieces) / TASKS, LEAST_TASK_BYTES), MOST_TASK_BYTES)
-    tasks: list[list[Piece]] = []
+    tasks, size = list[list[Piece]](), 0
     for piece in pieces:
-        if not tasks or sum(one.size for one in tasks[-1]) + piece.size > share:
+        if not tasks or size + piece.size > share:
             tasks.append([])
+            size = 0
         tasks[-1].append(piece)
+        size += piece.size
     return tasks
 
 

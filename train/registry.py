@@ -26,6 +26,11 @@ def bundle_at(spelled: str | Path) -> Path:
     return registry.folder() if is_remote(path) and path == registry.champion_path else path.resolve()
 
 
+def _is_whole(bundle: Path) -> bool:
+    """The manifest is the last file to come, and the first to go."""
+    return (bundle / MANIFEST_FILE).exists()
+
+
 class Registry:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -36,7 +41,7 @@ class Registry:
         self._reign_path = path / "_champions.json"
 
     def ids(self) -> list[str]:
-        return sorted(one.name for one in children(self.path, "[0-9]*") if (one / MANIFEST_FILE).exists())
+        return sorted(one.name for one in children(self.path, "[0-9]*") if _is_whole(one))
 
     def manifests(self) -> list[Manifest]:
         """Oldest first."""
@@ -61,13 +66,13 @@ class Registry:
         if chosen is None:
             hint = "`clickcross models` says why." if self.ids() else "Train one with `clickcross run`."
             raise InputError(f"There is no champion model in {self.path} yet. {hint}")
-        if not (re.fullmatch(r"\d[^/]*", chosen) and (self.path / chosen / MANIFEST_FILE).exists()):
+        if not (re.fullmatch(r"\d[^/]*", chosen) and _is_whole(self.path / chosen)):
             raise InputError(f"There is no model {chosen!r} in {self.path}. {suggestion(chosen, self.ids())}")
         return self.path / chosen
 
     def unfinished(self) -> list[Path]:
         """The folders that are left of bundles whose deletion, or whose move into place, was cut short."""
-        return [one for one in children(self.path, "[0-9]*") if not (one / MANIFEST_FILE).exists()]
+        return [one for one in children(self.path, "[0-9]*") if not _is_whole(one)]
 
     def promote(self, model_id: str) -> None:
         """Also releases a hold."""
