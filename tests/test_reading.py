@@ -86,7 +86,7 @@ def test_bad_rows_are_rejected_with_their_text_and_reason(tmp_path):
         ("", "log.csv", "is empty"),
         ("click,ad\n1,é\n".encode("latin-1"), "log.csv", "source.encoding"),
         (CLEAN.encode("utf-16"), "log.csv", "source.encoding"),
-        (gzip.compress(CLEAN.encode() * 50)[:-20], "log.csv.gz", "damaged or cut short"),
+        (gzip.compress(CLEAN.encode() * 50, mtime=0)[:-20], "log.csv.gz", "damaged or cut short"),
         (b"PAR1 and then nothing", "log.parquet", "damaged or cut short"),
         (None, "absent.csv", "no file"),
     ],
