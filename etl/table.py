@@ -5,8 +5,6 @@ transaction, which outlives log cleanup and compaction. So the table and its rec
 """
 
 import json
-import os
-import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -20,10 +18,11 @@ import pyarrow as pa
 from deltalake import DeltaTable, Schema
 from deltalake.transaction import AddAction, CommitProperties, RemoveAction, Transaction
 
+from clickcross.etl.s3_access import require_plain_url, storage_options
 from clickcross.features.arrow_files import read_parquet, write_parquet
 from clickcross.features.columns import find_column
 from clickcross.features.errors import InputError
-from clickcross.features.files import children, is_remote, pass_fences, remove, write_text
+from clickcross.features.files import children, pass_fences, remove, write_text
 
 APP_ID = "clickcross"
 # Either would make a Parquet file, read directly, differ from the table.
@@ -36,18 +35,6 @@ class DataFile(NamedTuple):
     # Relative to the table.
     path: str
     rows: int
-
-
-def storage_options(path: Path) -> dict[str, str]:
-    """deltalake finds S3 by the same AWS_* variables as the rest, but must be told to allow plain HTTP."""
-    is_plain = is_remote(path) and os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
-    return {"allow_http": "true"} if is_plain else {}
-
-
-def require_plain_url(path: Path) -> None:
-    """The libraries would each read these characters in their own way, and end up in different folders."""
-    if is_remote(path) and (odd := re.search(r"[][#?%*]", str(path))):
-        raise InputError(f"{path} holds a {odd[0]}. On S3, a table's path may hold none of # ? % * [ ].")
 
 
 def open_delta(path: Path, version: int | None = None) -> DeltaTable:

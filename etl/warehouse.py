@@ -8,7 +8,8 @@ from pathlib import Path
 from uuid import uuid4
 
 from clickcross.etl.lease import lease
-from clickcross.etl.table import Table, require_plain_url
+from clickcross.etl.s3_access import require_plain_url
+from clickcross.etl.table import Table
 from clickcross.features.columns import DAY
 from clickcross.features.errors import InputError, require_format
 from clickcross.features.files import remove, write_text

@@ -65,7 +65,7 @@ def _require_bucket(bucket: str) -> None:
         raise InputError(f"There is no bucket s3://{bucket}.") from None
     except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
         raise InputError(
-            f"s3://{bucket} needs keys: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            f"s3://{bucket} needs keys: set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         ) from None
     except exceptions.BotoCoreError as error:
         raise ClickcrossError(f"s3://{bucket} cannot be reached: {error}") from None

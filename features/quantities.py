@@ -14,9 +14,10 @@ NO_NUMBER = ["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "
 Mark = Literal[".", ","]
 MARKS: tuple[Mark, ...] = (".", ",")
 # A number under each decimal mark. Indian grouping has pairs of digits after the first three.
+# One with an exponent is never grouped.
 SPELLED = {
-    ".": r"^[-+]?(\d*|[1-9]\d{0,2}(,\d\d)*(,\d{3})+)(\.\d+)?$",
-    ",": r"^[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?([eE][-+]?\d+)?$",
+    ".": r"^[-+]?(\d*(\.\d+)?([eE][-+]?\d+)?|[1-9]\d{0,2}(,\d\d)*(,\d{3})+(\.\d+)?)$",
+    ",": r"^[-+]?(\d*(,\d+)?([eE][-+]?\d+)?|[1-9]\d{0,2}(\.\d{3})+(,\d+)?)$",
 }
 
 

@@ -55,10 +55,9 @@ class Rows:
         return Values.of(column)
 
     def numbers(self, name: str, decimal: Mark | None) -> Values:
-        texts, kind = self.texts(name), self.raw.columns[name].type
-        typed = pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+        texts = self.texts(name)
         try:
-            numbers, unreadable = parse_numbers(texts.distinct, None if typed else decimal)
+            numbers, unreadable = parse_numbers(texts.distinct, decimal)
         except InputError as error:
             raise InputError(f"In column {name!r}, {error}") from None
         if unreadable.any():

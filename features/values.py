@@ -16,6 +16,8 @@ from clickcross.features.errors import InputError
 
 BOOLEANS = ["True", "TRUE", "False", "FALSE"]
 NO_TEXTS = pa.array([], pa.string())
+# Beside decimal commas it would mean thousands, so a typed number of this form is written with one more zero.
+LIKE_THOUSANDS = r"-?[1-9]\d{0,2}\.\d{3}"
 EMPTY, NO_TEXT = pa.scalar(""), pa.scalar(None, pa.string())
 
 
@@ -103,8 +105,8 @@ def as_text(column: pa.Array) -> pa.Array:
         return as_text(column.dictionary_decode())
     if isinstance(kind, pa.BaseExtensionType):
         return as_text(column.storage)
-    if pa.types.is_floating(kind):
-        return _floats_as_text(column)
+    if is_fractional(kind):
+        return pc.replace_substring_regex(numbers_as_text(column), f"^({LIKE_THOUSANDS})$", r"\10")
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind):
         return pa.array(
             [None if raw is None else _bytes_as_text(raw) for raw in column.tolist()], pa.string()
@@ -141,7 +143,14 @@ def text_type(kind: pa.DataType) -> pa.DataType:
     return pa.list_(text_type(kind.value_type)) if is_list(kind) else pa.string()
 
 
-def _floats_as_text(column: pa.Array) -> pa.Array:
+def is_fractional(kind: pa.DataType) -> bool:
+    return pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def numbers_as_text(column: pa.Array) -> pa.Array:
+    """Floats in their shortest spelling, and decimals with all their places."""
+    if not pa.types.is_floating(column.type):
+        return column.cast(pa.string())
     # Arrow would spell the id 10000000000 as 1e+10.
     numbers = column.to_numpy(zero_copy_only=False).astype(np.float64)
     whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < 2.0**63)
@@ -165,11 +174,11 @@ def canonical_ids(texts: pa.Array) -> pa.Array:
     ids = pc.utf8_trim_whitespace(texts)
     raw = bytes_of(ids)
     if b"." in raw or b"," in raw:
-        ids = pc.replace_substring_regex(ids, r"^(-?\d+)(?:\.0+|,00?)$", r"\1")
+        ids = pc.replace_substring_regex(ids, rf"^(?:(-?\d+)(?:\.0+|,00?)|({LIKE_THOUSANDS})0)$", r"\1\2")
     if b"." in raw and b"E" in raw:
         # As Java writes a whole double from ten million up.
         doubles = pc.if_else(pc.match_substring_regex(ids, r"^-?\d\.\d+E(\d|1[0-5])$"), ids, None)
-        ids = pc.coalesce(as_text(doubles.cast(pa.float64())), ids)
+        ids = pc.coalesce(numbers_as_text(doubles.cast(pa.float64())), ids)
     if b"," in raw:
         grouped = pc.match_substring_regex(ids, r"^-?[1-9]\d{0,2}(,\d{3})+$")
         ids = pc.if_else(grouped, pc.replace_substring(ids, ",", ""), ids)

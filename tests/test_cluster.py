@@ -18,7 +18,8 @@ from support import BIN, CONFIG, Project, clickcross, day, logs_of
 
 from clickcross import jobs
 from clickcross.etl import lease, spark
-from clickcross.etl.table import open_delta, storage_options
+from clickcross.etl.s3_access import storage_options
+from clickcross.etl.table import open_delta
 from clickcross.features.errors import InputError
 from clickcross.features.files import files_under, located, write_text
 
@@ -106,6 +107,25 @@ def test_every_reader_works_on_s3_and_no_secret_is_stored(scaled_out, bucket, tm
     assert len((bucket / "scored.csv").read_text().splitlines()) == 51
     secret = os.environ["AWS_SECRET_ACCESS_KEY"].encode()
     assert not any(secret in file.read_bytes() for file in files_under(bucket / "one/warehouse/models"))
+
+
+def test_an_aws_profile_leads_to_the_tables_too(scaled_out, servers, tmp_path):
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    profile = "region=us-east-1\naws_access_key_id=own\naws_secret_access_key=own\n"
+    (tmp_path / "aws").write_text(f"[profile work]\n{profile}")
+    env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    env |= {
+        "AWS_CONFIG_FILE": str(tmp_path / "aws"),
+        "AWS_PROFILE": "work",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    # The server also plays an instance's metadata service, so its log shows a client that looks for a role.
+    env |= {"AWS_METADATA_ENDPOINT": endpoint, "AWS_ENDPOINT_URL": endpoint}
+    done = subprocess.run(
+        [BIN / "clickcross", "status", "--json"], cwd=scaled_out[0].folder, env=env, capture_output=True
+    )
+    assert json.loads(done.stdout)["champion"] == scaled_out[1]["model_id"]
+    assert "security-credentials" not in (servers / "s3.log").read_text()
 
 
 def test_the_next_days_on_s3_with_a_delta_source(bucket, tmp_path):

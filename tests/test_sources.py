@@ -5,6 +5,7 @@ from datetime import UTC, date, datetime
 import polars as pl
 import pyarrow as pa
 import pyarrow.orc as orc
+import pytest
 from support import CONFIG, Project, day, logs_of
 
 from clickcross import jobs
@@ -103,3 +104,16 @@ def test_an_id_counts_once_a_day_whichever_files_come_and_go(tmp_path):
     (tmp_path / "logs/d.csv").rename(tmp_path / "logs/e.csv")
     jobs.ingest(project.config)
     assert kept()[4:] == [("e", "1"), ("e", None)]
+
+
+def test_typed_numbers_keep_their_value_among_decimal_commas(tmp_path):
+    features = {"price": {"type": "number", "decimal": ",", "standardize": False}}
+    project = Project(tmp_path, features=features, crosses={})
+    rows = [logs_of(number, 400).select("time", "clicked") for number in range(3)]
+    project.deliver("a.csv", rows[0].with_columns(price=pl.lit("1.234")))
+    project.deliver("b.parquet", rows[1].with_columns(price=1.234))
+    project.deliver("c.jsonl", rows[2].with_columns(price=1.234).write_ndjson())
+    jobs.ingest(project.config)
+    jobs.features(project.config)
+    prices = dict(project.table("features").select("_file", "price").unique().rows())
+    assert prices == pytest.approx({"logs/a.csv": 1234, "logs/b.parquet": 1.234, "logs/c.jsonl": 1.234})

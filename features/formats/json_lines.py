@@ -1,4 +1,4 @@
-"""JSON Lines. Numbers keep their digits, and a list or an object stays JSON text."""
+"""JSON Lines. Numbers lose no digit, and a list or an object stays JSON text."""
 
 import codecs
 import io
@@ -24,7 +24,7 @@ from clickcross.features.formats.base import (
     text_stream,
     too_long,
 )
-from clickcross.features.values import as_json
+from clickcross.features.values import LIKE_THOUSANDS, as_json
 
 SUFFIXES = {".json", ".jsonl", ".ndjson"}
 BATCH_BYTES = 16 << 20
@@ -36,8 +36,11 @@ class _Digits(str):
     """A number as it was written."""
 
 
+_like_thousands = re.compile(LIKE_THOUSANDS).fullmatch
 _decode = json.JSONDecoder(
-    parse_int=_Digits, parse_float=_Digits, parse_constant=lambda name: None if name == "NaN" else name
+    parse_int=_Digits,
+    parse_float=lambda digits: _Digits(digits + "0" if _like_thousands(digits) else digits),
+    parse_constant=lambda name: None if name == "NaN" else name,
 ).decode
 
 
