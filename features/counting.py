@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from clickcross.features.cells import column_of
 from clickcross.features.errors import InputError
 from clickcross.features.hashing import hash_texts
 from clickcross.features.health import ColumnSummary
@@ -17,7 +18,7 @@ from clickcross.features.kinds.base import COARSE_BINS, Feature
 from clickcross.features.ragged import offsets_of
 from clickcross.features.rows import Raw, Rows
 from clickcross.features.spec import Spec
-from clickcross.features.values import Values, column_of
+from clickcross.features.values import Values
 
 COUNT_SCHEMA = pa.schema([("value", pa.string()), ("impressions", pa.int64()), ("clicks", pa.int64())])
 # Parts wait until they hold this many rows. Past half as many different values, they are sorted out on disk.

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from clickcross.features import few_rows
 from clickcross.features.arrow_files import read_parquet, write_parquet
 from clickcross.features.crossing.hashes import Tokens, crossed
 from clickcross.features.errors import InputError, require_format
-from clickcross.features.few_rows import FewRows
 from clickcross.features.files import write_text
 from clickcross.features.hashing import hash_texts
 from clickcross.features.kinds import Encoder
@@ -79,8 +79,8 @@ class Encoding:
         return {member for cross in self.spec.crosses.values() for member in cross.of}
 
     @cached_property
-    def _few_rows(self) -> FewRows:
-        return FewRows(self.spec, self.encoders)
+    def _few_rows(self) -> few_rows.FewRows:
+        return few_rows.FewRows(self.spec, self.encoders)
 
     def tokens(self, field: str) -> np.ndarray:
         """For each of the field's ids, a number that stays the same when a new vocabulary moves the id."""
@@ -94,7 +94,8 @@ class Encoding:
     def encode(self, raw: Raw, grouped: Collection[str] = ()) -> Encoded:
         """The numbers among `grouped` also give their buckets."""
         rows, spec, encoded = Rows(self.spec, raw), self.spec, Encoded({}, {}, {}, {})
-        members, known, tokens = self._members, self._few_rows.ids(raw), {}
+        members, tokens = self._members, {}
+        known = self._few_rows.ids(raw) if 0 < raw.rows <= few_rows.FEW_ROWS else {}
         for name, encoder in self.encoders.items():
             if name in known:
                 encoded.fields[name] = known[name]

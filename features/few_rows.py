@@ -1,49 +1,77 @@
 """Encoding a few rows, where a call to Arrow for each feature would cost far more than the work."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from clickcross.features.cells import Cells
 from clickcross.features.kinds.base import Encoder, Keying
 from clickcross.features.rows import Raw
 from clickcross.features.spec import Spec
 
 # With more, it pays to find each column's distinct values first.
 FEW_ROWS = 2048
-NULL = pa.null()
 TEXTS = (pa.string(), pa.large_string(), pa.string_view())
-PLAIN = {kind.id for kind in (NULL, *TEXTS, pa.bool_(), pa.int32(), pa.int64(), pa.float32(), pa.float64())}
+PLAIN = {
+    kind.id for kind in (pa.null(), *TEXTS, pa.bool_(), pa.int32(), pa.int64(), pa.float32(), pa.float64())
+}
 
 
 class FewRows:
-    """Joins end to end the columns that are read alike, and reads them once."""
+    """Joins end to end the columns that are read alike, reads them once, and looks them up at once."""
 
     def __init__(self, spec: Spec, encoders: Mapping[str, Encoder]) -> None:
-        self._alike = defaultdict[Keying, list[tuple[str, str, Callable[[np.ndarray], np.ndarray]]]](list)
+        alike = defaultdict[Keying, list[str]](list)
         for name, feature in spec.features.items():
-            if feature.keying and (ids_of_keys := encoders[name].ids_of_keys):
-                self._alike[feature.keying].append((name, feature.columns(name)[0], ids_of_keys))
+            if feature.keying:
+                alike[feature.keying].append(name)
+        self._groups = [
+            _Alike(
+                names,
+                [spec.features[name].columns(name)[0] for name in names],
+                keying.keys_of,
+                keying.lookup_in([encoders[name].table for name in names]),
+            )
+            for keying, names in alike.items()
+        ]
 
     def ids(self, raw: Raw) -> dict[str, np.ndarray]:
         """Of the features that allow it. The others are left to be read one by one."""
-        found, rows = {}, raw.rows
-        for keying, features in self._alike.items() if 0 < rows <= FEW_ROWS else ():
-            by_type = defaultdict(list)
-            for feature in features:
-                by_type[raw.columns[feature[1]].type.id].append(feature)
-            # A column with no value has no type, so it goes along with any.
-            nulls = by_type.pop(NULL.id, [])
-            for own in by_type.values() or [[]]:
-                columns = [raw.columns[column] for _, column, _ in own]
-                kind = columns[0].type if own else NULL
-                if kind.id not in PLAIN:
-                    continue
-                keys = keying(pa.concat_arrays([*columns, pa.nulls(rows * len(nulls), kind)]))
-                if keys is None:
-                    continue
-                for (name, _, ids_of_keys), part in zip(own + nulls, keys.reshape(-1, rows), strict=True):
-                    found[name] = ids_of_keys(part)
-                nulls = []
+        found = dict[str, np.ndarray]()
+        for group in self._groups:
+            found.update(group.ids(raw))
         return found
+
+
+class _Alike(NamedTuple):
+    names: list[str]
+    columns: list[str]
+    keys_of: Callable[[pa.Array], np.ndarray | None]
+    lookup: Callable[[np.ndarray], np.ndarray]
+
+    def ids(self, raw: Raw) -> Iterable[tuple[str, np.ndarray]]:
+        cells = raw.columns.joined(self.columns) if isinstance(raw.columns, Cells) else None
+        if cells is not None and (keys := self.keys_of(cells)) is not None:
+            return zip(self.names, self.lookup(keys.reshape(len(self.names), -1)), strict=True)
+        keyed = list(self._keyed_by_type(raw))
+        if not keyed:
+            return []
+        keys = np.zeros((len(self.names), raw.rows), keyed[0][1].dtype)
+        for places, own in keyed:
+            keys[places] = own.reshape(len(places), -1)
+        ids = self.lookup(keys)
+        return [(self.names[at], ids[at]) for places, _ in keyed for at in places]
+
+    def _keyed_by_type(self, raw: Raw) -> Iterator[tuple[list[int], np.ndarray]]:
+        columns, by_type = [raw.columns[name] for name in self.columns], defaultdict[int, list[int]](list)
+        for at, column in enumerate(columns):
+            by_type[column.type.id].append(at)
+        for kind, places in by_type.items():
+            if (
+                kind in PLAIN
+                and (keys := self.keys_of(pa.concat_arrays([columns[at] for at in places]))) is not None
+            ):
+                yield places, keys

@@ -1,10 +1,13 @@
 """The hash behind ids and crosses. It is part of the stored format: docs/formats.md defines it."""
 
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 
 import numba
 import numpy as np
 import pyarrow as pa
+
+from clickcross.features.prefetch import AHEAD, prefetch
 
 kernel = numba.njit(cache=True, nogil=True)
 
@@ -60,16 +63,36 @@ def absorb(states: np.ndarray, tokens: np.ndarray) -> None:
 
 
 class HashIndex:
-    """Finds the position of a hash among known ones, by open addressing."""
+    """Finds the position of a hash among known ones, by open addressing.
 
-    def __init__(self, known: np.ndarray) -> None:
-        self._known = known
+    Unknown hashes are spread over the next positions, and `last` comes after those.
+    """
+
+    def __init__(self, known: np.ndarray, spread: int = 1, last: np.uint64 | None = None) -> None:
+        self.known, self._spread, self._last = known, spread, last
         self._slots = np.full(1 << (2 * len(known)).bit_length(), -1, np.int32)
         _place(self._slots, known)
 
-    def find(self, hashes: np.ndarray, spread: int = 1, last: np.uint64 | None = None) -> np.ndarray:
-        """Positions as int32. Unknown hashes are spread over the next positions, and `last` comes after those."""
-        return _find(self._slots, self._known, hashes, spread, last)
+    def find(self, hashes: np.ndarray) -> np.ndarray:
+        positions = np.empty(len(hashes), np.int32)
+        _find(self._slots, self.known, self._spread, self._last, hashes, positions)
+        return positions
+
+    @staticmethod
+    def joined(indexes: Sequence["HashIndex"]) -> Callable[[np.ndarray], np.ndarray]:
+        """Finds a row of hashes in each index, in one call. The indexes move into the memory that it uses."""
+        slots, known = (
+            np.concatenate([one._slots for one in indexes]),
+            np.concatenate([one.known for one in indexes]),
+        )
+        edges = np.cumsum([(0, 0), *((len(one._slots), len(one.known)) for one in indexes)], axis=0)
+        for one, start, stop in zip(indexes, edges, edges[1:], strict=False):
+            one._slots, one.known = slots[start[0] : stop[0]], known[start[1] : stop[1]]
+        spreads, lasts = (
+            np.array([one._spread for one in indexes]),
+            np.array([one._last for one in indexes], np.uint64),
+        )
+        return partial(_find_each, slots, known, edges, spreads, lasts)
 
 
 @kernel
@@ -84,11 +107,16 @@ def _place(slots: np.ndarray, known: np.ndarray) -> None:
 
 @kernel
 def _find(
-    slots: np.ndarray, known: np.ndarray, hashes: np.ndarray, spread: int, last: np.uint64 | None
-) -> np.ndarray:
+    slots: np.ndarray,
+    known: np.ndarray,
+    spread: int,
+    last: np.uint64 | None,
+    hashes: np.ndarray,
+    positions: np.ndarray,
+) -> None:
     mask = len(slots) - 1
-    positions = np.empty(len(hashes), np.int32)
     for row in range(len(hashes)):
+        prefetch(slots, np.int64(hashes[min(row + AHEAD, len(hashes) - 1)]) & mask)
         slot = np.int64(hashes[row]) & mask
         while slots[slot] >= 0 and known[slots[slot]] != hashes[row]:
             slot = (slot + 1) & mask
@@ -98,4 +126,26 @@ def _find(
             positions[row] = len(known) + spread
         else:
             positions[row] = len(known) + np.int64(hashes[row] % np.uint64(spread))
+
+
+@kernel
+def _find_each(
+    slots: np.ndarray,
+    known: np.ndarray,
+    edges: np.ndarray,
+    spreads: np.ndarray,
+    lasts: np.ndarray,
+    hashes: np.ndarray,
+) -> np.ndarray:
+    positions = np.empty(hashes.shape, np.int32)
+    for at in range(len(hashes)):
+        start, stop = edges[at], edges[at + 1]
+        _find(
+            slots[start[0] : stop[0]],
+            known[start[1] : stop[1]],
+            spreads[at],
+            lasts[at],
+            hashes[at],
+            positions[at],
+        )
     return positions

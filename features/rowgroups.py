@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clickcross.features.arrow_files import parquet_file, read_footer
+from clickcross.features.cells import column_of
 from clickcross.features.columns import FILE, ORDER, ROW, name_key
 from clickcross.features.order import ALL_ORDERS
-from clickcross.features.values import column_of
 
 FOOTERS_AT_ONCE = 16
 

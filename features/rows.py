@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from clickcross.features.cells import Cells
 from clickcross.features.errors import InputError
 from clickcross.features.quantities import Mark, parse_numbers
 from clickcross.features.values import Values
@@ -26,7 +27,8 @@ class Raw(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(next(iter(self.columns.values())) if self.times is None else self.times)
+        columns = self.columns.lists if isinstance(self.columns, Cells) else self.columns
+        return len(next(iter(columns.values())) if self.times is None else self.times)
 
     def sliced(self, rows: slice | np.ndarray) -> "Raw":
         def part(column: pa.Array) -> pa.Array:

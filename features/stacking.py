@@ -22,7 +22,8 @@ def matrix_of(
     mapper: Callable[..., Iterable[Any]] = map,
 ) -> np.ndarray:
     """The parts' fields of this type side by side, each row moved to its place. A part has every field."""
-    wanted = [at for at, field in enumerate(parts[0]) if not isinstance(field, Bag) and field.dtype == kind]
+    dtype: np.dtype = np.dtype(kind)
+    wanted = [at for at, field in enumerate(parts[0]) if type(field) is np.ndarray and field.dtype == dtype]
     lengths = [len(part[0].offsets) - 1 if isinstance(part[0], Bag) else len(part[0]) for part in parts]
     matrix: np.ndarray = np.empty((sum(lengths), len(wanted)), kind)
 

@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from clickcross.features.arrow_files import read_parquet
+from clickcross.features.cells import column_of
 from clickcross.features.files import atomically
 from clickcross.features.hashing import HashIndex, absorb, hash_texts
 from clickcross.features.kinds import Bucket
 from clickcross.features.kinds.history import JOINER
 from clickcross.features.quantities import parse_numbers
-from clickcross.features.values import column_of
 
 if TYPE_CHECKING:
     from clickcross.features.encoding import Encoding

@@ -1,20 +1,16 @@
 """From a raw column to its distinct values. Each passes through text, so its file's type cannot matter."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from types import NoneType
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickcross.features import ragged
-from clickcross.features.errors import InputError
 
 BOOLEANS = ["True", "TRUE", "False", "FALSE"]
+VISIBLE = bytes(range(ord("!"), ord("~") + 1))
 NO_TEXTS = pa.array([], pa.string())
 # Beside decimal commas it would mean thousands, so a typed number of this form is written with one more zero.
 LIKE_THOUSANDS = r"-?[1-9]\d{0,2}\.\d{3}"
@@ -47,50 +43,6 @@ class Values:
     def of_numbers(cls, numbers: np.ndarray, unreadable: pa.Array = NO_TEXTS) -> "Values":
         """One for each row; NaN is missing."""
         return cls(pa.array(numbers, pa.float64()), np.arange(len(numbers)), unreadable=unreadable)
-
-
-def column_of(values: Any) -> pa.Array:
-    """An Arrow array from a data frame's column or a list, even one that mixes numbers and text."""
-    if isinstance(values, list | tuple):
-        return _column_of_cells(values)
-    if isinstance(values, pa.ChunkedArray):
-        # Combining copies even a single chunk.
-        return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-    if isinstance(values, pa.Array):
-        return values
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
-        raise InputError(f"A column must be a list of values, not {values!r}. Put a single record in a list.")
-    if hasattr(values, "to_arrow"):
-        return column_of(values.to_arrow())
-    if str(getattr(values, "dtype", "object")) != "object":
-        with suppress(pa.ArrowException):
-            return column_of(pa.array(values, from_pandas=True))
-    return _column_of_cells(list(values))
-
-
-def _column_of_cells(values: Sequence[Any]) -> pa.Array:
-    """Given unlike cells, Arrow would turn True into 1.0. Given maps, it would give each a place for every key."""
-    kinds = set(map(type, values)) - {NoneType}
-    # A float among the others is often NaN, for missing.
-    if (
-        kinds <= {int, float}
-        or kinds <= {str, float}
-        or (len(kinds) == 1 and not issubclass(next(iter(kinds)), Mapping))
-    ):
-        try:
-            # Naming the type spares Arrow a pass to find it.
-            column = pa.array(values, NO_TEXTS.type if str in kinds else None, from_pandas=True)
-            return column if isinstance(column, pa.Array) else column_of(column)
-        except (pa.ArrowException, OverflowError):
-            pass
-    return pa.concat_arrays([_cell_as_text(value) for value in values])
-
-
-def _cell_as_text(value: object) -> pa.Array:
-    if isinstance(value, Mapping | list | tuple | np.ndarray):
-        return pa.array([as_json(value)])
-    # Arrow has no integers beyond 64 bits.
-    return as_text(pa.array([str(value) if type(value) is int else value], from_pandas=True))
 
 
 def as_json(value: object) -> str:
@@ -171,8 +123,8 @@ def bytes_of(texts: pa.Array) -> bytes:
 
 def canonical_ids(texts: pa.Array) -> pa.Array:
     """One spelling per id: 7, " 7", 7.0 and 7,0 agree, 007 stays whole, and an empty text is missing."""
-    ids = pc.utf8_trim_whitespace(texts)
-    raw = bytes_of(ids)
+    raw = bytes_of(texts)
+    ids = pc.utf8_trim_whitespace(texts) if raw.translate(None, VISIBLE) else texts
     if b"." in raw or b"," in raw:
         ids = pc.replace_substring_regex(ids, rf"^(?:(-?\d+)(?:\.0+|,00?)|({LIKE_THOUSANDS})0)$", r"\1\2")
     if b"." in raw and b"E" in raw:
@@ -184,4 +136,5 @@ def canonical_ids(texts: pa.Array) -> pa.Array:
         ids = pc.if_else(grouped, pc.replace_substring(ids, ",", ""), ids)
     if b"T" in raw or b"F" in raw:
         ids = pc.if_else(pc.is_in(ids, pa.array(BOOLEANS)), pc.ascii_lower(ids), ids)
-    return pc.if_else(pc.equal(ids, EMPTY), NO_TEXT, ids)
+    empty = pc.equal(ids, EMPTY)
+    return pc.if_else(empty, NO_TEXT, ids) if empty.true_count else ids

@@ -13,11 +13,11 @@ import pyarrow as pa
 import yaml
 from deltalake import DeltaTable
 
+from clickcross.features.cells import column_of
 from clickcross.features.counting import count_feature, merged_shards, readable
 from clickcross.features.encoding import Encoding
 from clickcross.features.rows import Raw
 from clickcross.features.spec import Spec
-from clickcross.features.values import column_of
 from clickcross.jobs.demo_logs import AdNetwork
 
 CHECKOUT = Path(__file__).parent.parent

@@ -1,12 +1,14 @@
 """Each way that was written for speed or for bounded memory, against the plain way."""
 
 import os
+import pickle
 import random
 import subprocess
 import sys
 import time
 from contextlib import nullcontext
 from datetime import date
+from decimal import Decimal
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,10 +20,12 @@ from support import encoded, fitted
 
 from clickcross.etl import spark
 from clickcross.features import counting, few_rows
+from clickcross.features.cells import Cells, column_of
 from clickcross.features.errors import InputError
 from clickcross.features.kinds.ranged import bucket_ids
+from clickcross.features.rows import Raw
 from clickcross.features.stacking import matrix_of
-from clickcross.features.values import as_text, column_of
+from clickcross.features.values import as_text
 from clickcross.train import layers, row_kernels, stream
 from clickcross.train.batch import Batch, Inputs, Items
 from clickcross.train.embedding import Fields
@@ -40,28 +44,45 @@ CELLS = [
     ["7", " 0.5", "1e3", "-inf", "nan", None],
     ["1,234.5", "$5", "NA", "", "2"],
     [True, False, None],
+    [7, "7", 7.5, 1.234, 2**70, True, float("nan"), Decimal("7.0"), b"7", None],
+    [7, "x", 2**70, None],
     [None],
 ]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_few_rows_read_together_get_the_ids_of_columns_read_alone(seed, monkeypatch):
     rng = random.Random(seed)
     features = {f"id{at}": {"type": "id", "top_k": 3, "tail_buckets": at + 1} for at in range(4)}
     features |= {f"bucket{at}": {"type": "bucket", "buckets": 2 + at} for at in range(4)}
-    pools = {name: rng.choice(CELLS if name[0] == "i" else [*CELLS[1:5], [None]]) for name in features}
+    of_ids, of_numbers = rng.sample(CELLS, 1 + seed % 3), rng.sample([*CELLS[1:5], [None]], 1 + seed % 3)
+    pools = {name: rng.choice(of_ids if name[0] == "i" else of_numbers) for name in features}
     spec = {"features": features, "crosses": {"both": {"of": ["id1", "bucket2"]}}}
     encoding = fitted(spec, {name: rng.choices(pool, k=40) for name, pool in pools.items()})
     rows = rng.choice([1, 2, 30])
     columns = {name: rng.choices(pool, k=rows) for name, pool in pools.items()}
-    together = encoded(encoding, columns)
+    together, from_lists = encoded(encoding, columns), encoding.encode(Raw(Cells(columns))).fields
     monkeypatch.setattr(few_rows, "FEW_ROWS", 0)
-    assert together == encoded(encoding, columns)
+    assert together == {name: ids.tolist() for name, ids in from_lists.items()} == encoded(encoding, columns)
 
 
-@pytest.mark.parametrize("boundaries", range(6))
+@pytest.mark.parametrize("seed", range(10))
+def test_unlike_cells_each_get_the_text_that_they_would_get_alone(seed):
+    rng = random.Random(seed)
+    cells = rng.choices([cell for pool in rng.sample(CELLS, 2) for cell in pool], k=30)
+    assert as_text(column_of(cells)).tolist() == [as_text(column_of([cell]))[0].as_py() for cell in cells]
+
+
+@pytest.mark.parametrize("first", ["a", 7, None])
+def test_a_list_among_joined_cells_is_still_refused(first):
+    encoding = fitted({"features": {"a": {"type": "id"}, "b": {"type": "id"}}}, {"a": ["a"], "b": ["b"]})
+    with pytest.raises(InputError, match="'b' holds lists"):
+        encoding.encode(Raw(Cells({"a": [first], "b": [["b"]]})))
+
+
+@pytest.mark.parametrize("boundaries", [*range(6), 63, 64, 65, 300])
 def test_the_bucket_search_is_numpys(boundaries):
-    edges, numbers = np.arange(boundaries, dtype=float), np.append(np.arange(-1, 7, 0.5), [-np.inf, np.inf])
+    edges, numbers = np.arange(boundaries, dtype=float), np.append(np.arange(-1, 302, 0.5), [-np.inf, np.inf])
     assert bucket_ids(edges, numbers).tolist() == np.searchsorted(edges, numbers, "right").tolist()
 
 
@@ -113,6 +134,19 @@ def test_a_layer_on_many_rows_is_torchs():
         [one, *torch.autograd.grad(one.square().sum(), [x, *layer.parameters()])] for one in results
     )
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_network_packed_for_inference_gives_the_same_and_can_be_pickled(name):
+    torch.manual_seed(0)
+    options = ModelSettings(name=name, hidden=[96, 96], pair_buckets=50).model_dump()
+    network = Network(Fields({"a": 9, "b": 9, "c": 9}), options)
+    inputs = Inputs(torch.randint(9, (500, 3), dtype=torch.int32))
+    expected = network(inputs)
+    layers.pack_for_inference(network)
+    for own in (network, pickle.loads(pickle.dumps(network))):
+        with torch.inference_mode():
+            torch.testing.assert_close(own(inputs, row_kernels.gathered), expected)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -14,6 +14,13 @@ from clickcross.train.batch import Inputs
 
 SHAPES = ("id", "number", "bag")
 
+# From a table and some of its rows' numbers to those rows.
+Lookup = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def selected(weight: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return weight.index_select(0, rows)
+
 
 def large_zeros(*shape: int) -> torch.Tensor:
     """In float32, starting on a cache line. NumPy asks the kernel for huge pages, which makes random rows cheaper."""
@@ -69,8 +76,8 @@ class Embeddings(nn.Module):
         self.register_buffer("number_columns", torch.tensor(numbers, dtype=torch.int64), persistent=False)
         self.register_buffer("offsets", torch.tensor(self.starts, dtype=torch.int32), persistent=False)
 
-    def forward(self, inputs: Inputs) -> torch.Tensor:
-        return self.pooled(self.weight.index_select(0, self.rows_of(inputs)), inputs)
+    def forward(self, inputs: Inputs, lookup: Lookup = selected) -> torch.Tensor:
+        return self.pooled(lookup(self.weight, self.rows_of(inputs)), inputs)
 
     def rows_of(self, inputs: Inputs) -> torch.Tensor:
         """Every table row that the inputs use, flat."""

@@ -1,8 +1,10 @@
 """What the models share."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -10,7 +12,8 @@ from torch import nn
 from clickcross.features.errors import InputError
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")
-MANY_PRODUCTS = 1 << 24
+SOME_PRODUCTS, MANY_PRODUCTS = 1 << 20, 1 << 24
+PACKED_FOR_ROWS = 256
 
 
 class Pace(NamedTuple):
@@ -45,23 +48,50 @@ class Crossing(nn.Module):
 
 
 class Linear(nn.Linear):
-    """For many rows on a CPU, as a 1x1 convolution: that goes to oneDNN, up to twice as fast as torch's product."""
+    """For many rows on a CPU it goes to oneDNN, which is up to twice as fast as torch's product.
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        is_plain = x.is_cpu and x.dim() == 2 and not torch.compiler.is_compiling()
-        if not (is_plain and HAS_ONEDNN and len(x) * self.weight.numel() >= MANY_PRODUCTS):
-            return super().forward(x)
-        image, kernel = x[None, None].permute(0, 3, 1, 2), self.weight[:, :, None, None]
-        # The dilation changes no number. Without it, torch would keep oneDNN for several threads.
-        return torch.conv2d(image, kernel, self.bias, dilation=(2, 1)).permute(0, 2, 3, 1).flatten(0, 2)
+    oneDNN's own layer has no gradient in torch, so training takes a 1x1 convolution.
+    """
+
+    def forward(self, x: torch.Tensor, relu: bool = False) -> torch.Tensor:
+        weight, bias = self.weight, self.bias
+        is_plain = HAS_ONEDNN and x.is_cpu and x.dim() == 2 and not torch.compiler.is_compiling()
+        products = len(x) * weight.numel() if is_plain else 0
+        if products >= SOME_PRODUCTS and self in _packed and torch.is_inference_mode_enabled():
+            return torch.ops.mkldnn._linear_pointwise(
+                x, _packed[self], bias, "relu" if relu else "none", [], ""
+            )
+        if products >= MANY_PRODUCTS:
+            image, kernel = x[None, None].permute(0, 3, 1, 2), weight[:, :, None, None]
+            # The dilation changes no number. Without it, torch would keep oneDNN for several threads.
+            x = torch.conv2d(image, kernel, bias, dilation=(2, 1)).permute(0, 2, 3, 1).flatten(0, 2)
+        else:
+            x = nn.functional.linear(x, weight, bias)
+        return x.relu_() if relu else x
+
+
+# Beside the layers, since such a tensor can be neither copied nor pickled.
+_packed = WeakKeyDictionary[Linear, torch.Tensor]()
+
+
+def pack_for_inference(network: nn.Module) -> None:
+    """Lays out, once, weights that will change no more in the blocks that oneDNN reads."""
+    for layer in network.modules() if HAS_ONEDNN else ():
+        if isinstance(layer, Linear):
+            _packed[layer] = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), PACKED_FOR_ROWS)
 
 
 class Mlp(nn.Sequential):
     """[rows, inputs] -> [rows, hidden[-1]], with a ReLU after every layer."""
 
-    def __init__(self, inputs: int, hidden: Sequence[int]) -> None:
-        layers = ((Linear(*sizes), nn.ReLU(inplace=True)) for sizes in pairwise([inputs, *hidden]))
-        super().__init__(*(module for layer in layers for module in layer))
+    def __init__(self, inputs: int, hidden: Sequence[int], last_relu: bool = True) -> None:
+        super().__init__(*(Linear(*sizes) for sizes in pairwise([inputs, *hidden])))
+        self._relus = len(hidden) - (not last_relu)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for at, layer in enumerate(self):
+            x = layer(x, at < self._relus)
+        return x
 
 
 class Logit(nn.Linear):
@@ -71,8 +101,10 @@ class Logit(nn.Linear):
         super().__init__(inputs, 1, bias=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            return x.to(self.weight.dtype) @ self.weight[0]
+        weight, device = self.weight, x.device.type
+        is_cast = device != "meta" and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if is_cast else nullcontext():
+            return x.to(weight.dtype) @ weight[0]
 
 
 class Deep(nn.Sequential):

@@ -11,7 +11,7 @@ from torch import nn
 from clickcross.features.errors import InputError
 from clickcross.train import models
 from clickcross.train.batch import Inputs
-from clickcross.train.embedding import Embeddings, Fields
+from clickcross.train.embedding import Embeddings, Fields, Lookup, selected
 from clickcross.train.memory import table_bytes
 from clickcross.train.pair_table import PairWeights
 
@@ -71,8 +71,8 @@ class Network(nn.Module):
     def fields(self) -> dict[str, list[str]]:
         return {"wide": self.wide.names, "deep": self.deep.names}
 
-    def forward(self, inputs: Inputs) -> torch.Tensor:
-        return self.logits({side: table(inputs) for side, table in self.tables.items()}, inputs)
+    def forward(self, inputs: Inputs, lookup: Lookup = selected) -> torch.Tensor:
+        return self.logits({side: table(inputs, lookup) for side, table in self.tables.items()}, inputs)
 
     def logits(self, pooled: Mapping[str, torch.Tensor], inputs: Inputs) -> torch.Tensor:
         """From what each table pooled."""

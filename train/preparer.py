@@ -1,7 +1,7 @@
 """From a caller's rows to a bundle's encoded fields. It needs no torch, so it also feeds an exported model."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date, timedelta
 from operator import itemgetter
@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from safetensors import SafetensorError
 
+from clickcross.features.cells import Cells, column_of
 from clickcross.features.columns import name_key, require_column
 from clickcross.features.counting import require_few_unreadable
 from clickcross.features.encoding import Encoded, Encoding
@@ -21,7 +22,7 @@ from clickcross.features.rows import Raw
 from clickcross.features.stacking import items_of, matrix_of
 from clickcross.features.times import detect_time_format, is_plausible, read_times
 from clickcross.features.track_record import load_records
-from clickcross.features.values import as_text, column_of
+from clickcross.features.values import as_text
 from clickcross.train.bundle import Manifest
 from clickcross.train.registry import bundle_at
 from clickcross.train.served_history import ServedHistory
@@ -82,12 +83,15 @@ class Preparer:
         return inputs
 
     def raw(self, rows: Rows) -> Raw:
-        columns = dict(zip(self.columns, map(column_of, self._cells(rows)), strict=True))
-        if len(set(map(len, columns.values()))) > 1:
+        cells = self._cells(rows)
+        are_lists = set(map(type, cells)) == {list}
+        named = dict(zip(self.columns, cells if are_lists else map(column_of, cells), strict=True))
+        if len(set(map(len, named.values()))) > 1:
             raise InputError("The columns to score differ in length.")
+        columns = Cells(named) if are_lists else named
         return Raw(columns, self._times(as_text(columns[self._time])) if self._time else None, self._history)
 
-    def _cells(self, rows: Rows) -> Iterable[Any]:
+    def _cells(self, rows: Rows) -> list[Any]:
         """Each of `columns`."""
         if isinstance(rows, Sequence | Iterator):
             rows = list(rows)
@@ -95,8 +99,10 @@ class Preparer:
                 raise InputError(f"A record to score must map names to values, not be {rows[0]!r}.")
             # Usually every record spells each name as the model does. With one name, itemgetter gives no tuple.
             with suppress(KeyError):
-                records = map(itemgetter(*self.columns, self.columns[0]), rows)
-                return list(zip(*records, strict=True))[:-1] or [()] * len(self.columns)
+                getter, cells, width = itemgetter(*self.columns, self.columns[0]), [], len(self.columns)
+                for record in rows:
+                    cells += getter(record)
+                return [cells[at :: width + 1] for at in range(width)]
             keys = dict.fromkeys(key for record in rows for key in record)
             rows = {key: [record.get(key) for record in rows] for key in keys}
         names = rows if isinstance(rows, Mapping) else getattr(rows, "column_names", None) or rows.columns

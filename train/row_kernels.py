@@ -43,13 +43,7 @@ class CompiledRowAdagrad(RowAdagrad):
         self._counts = np.zeros(1, np.int64)
 
     def looked_up(self, rows: torch.Tensor) -> torch.Tensor:
-        own, found = _unsigned(rows), self.weight.new_empty(len(rows), self.weight.shape[1])
-        # The kernels check no bounds.
-        if own.max(initial=0) >= len(self.weight):
-            raise IndexError(f"An id leads outside its table of {len(self.weight):,} rows.")
-        lanes = _lanes(found.numel())
-        _threaded(_gather, lanes)(self.weight.numpy(), own, found.numpy(), lanes)
-        return found
+        return gathered(self.weight, rows)
 
     def add(self, rows: torch.Tensor, grads: torch.Tensor) -> None:
         self._make_room(len(rows))
@@ -86,6 +80,17 @@ class CompiledRowAdagrad(RowAdagrad):
             if used:
                 rows[:, :used], sums[:, :used] = self._rows[:, :used], self._sums[:, :used]
             self._rows, self._sums, self._counts = rows, sums, np.resize(self._counts, lanes)
+
+
+def gathered(weight: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    table, own = weight.numpy(), _unsigned(rows)
+    # The kernels check no bounds.
+    if own.max(initial=0) >= len(table):
+        raise IndexError(f"An id leads outside its table of {len(table):,} rows.")
+    found = np.empty((len(own), table.shape[1]), np.float32)
+    lanes = _lanes(found.size)
+    _threaded(_gather, lanes)(table, own, found, lanes)
+    return torch.from_numpy(found)
 
 
 def _lanes(numbers: int) -> int:

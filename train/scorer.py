@@ -14,8 +14,10 @@ from clickcross.train.batch import Inputs
 from clickcross.train.batching import inputs_of
 from clickcross.train.bundle import WEIGHTS_FILE
 from clickcross.train.embedding import Fields
+from clickcross.train.layers import pack_for_inference
 from clickcross.train.network import Network
 from clickcross.train.preparer import Preparer, Problems, Rows, intact
+from clickcross.train.row_kernels import gathered
 from clickcross.train.tensor_files import load_tensors
 
 FORWARD_ROWS = 1024
@@ -38,10 +40,12 @@ class Predictor:
             raise InputError(
                 f"The weights in {weights.parent} do not fit the model {model['name']}: {error}"
             ) from None
+        pack_for_inference(self.network)
 
     @torch.inference_mode()
     def logits(self, raw: Raw, problems: Problems | None = None) -> torch.Tensor:
-        return torch.cat([self.network(inputs) for inputs in self.batches(raw, problems)])
+        parts = [self.network(inputs, gathered) for inputs in self.batches(raw, problems)]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def batches(self, raw: Raw, problems: Problems | None = None) -> Iterator[Inputs]:
         for rows in self.encoding.spec.slices(raw.rows):

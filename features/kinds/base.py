@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,8 +28,14 @@ COARSE_BINS = 32
 # What the model gets for a row: one id, one number, or several weighted ids.
 Shape = Literal["id", "number", "bag"]
 
-# From a raw column to a key for each cell, which no other cell has a say in; None if some would have.
-Keying = Callable[[pa.Array], np.ndarray | None]
+
+class Keying(NamedTuple):
+    """How the columns of several features are read as one, and looked up at once."""
+
+    # From a raw column to a key for each cell, which no other cell has a say in; None if some would have.
+    keys_of: Callable[[pa.Array], np.ndarray | None]
+    # From the features' `Encoder.table` to a function from keys to ids, both [features, rows].
+    lookup_in: Callable[[Sequence[Any]], Callable[[np.ndarray], np.ndarray]]
 
 
 class Encoder(NamedTuple):
@@ -39,8 +45,8 @@ class Encoder(NamedTuple):
     tokens_of: Callable[[np.ndarray], np.ndarray]
     # For a number: from distinct values to what the model gets. Its ids then serve crosses alone.
     numbers_of: Callable[[pa.Array], np.ndarray] | None = None
-    # From what the feature's `keying` made of a column to ids.
-    ids_of_keys: Callable[[np.ndarray], np.ndarray] | None = None
+    # What the feature's `keying` looks its keys up in.
+    table: Any = None
 
 
 class Feature(Settings, ABC):

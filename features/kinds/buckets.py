@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import count, pairwise
 from typing import Any, Literal, Self
 
@@ -10,14 +9,16 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
+from clickcross.features.hashing import kernel
 from clickcross.features.kinds.base import COARSE_BINS, Encoder, Keying
-from clickcross.features.kinds.ranged import Ranged, bucket_ids, bucket_tokens
+from clickcross.features.kinds.ranged import Ranged, bucket_ids, bucket_tokens, joined_buckets
 from clickcross.features.lists import shared
 from clickcross.features.quantities import Mark, parse_numbers, plain_numbers
 from clickcross.features.rows import Rows
 from clickcross.features.values import Values, as_text, numbers_as_text
 
 SIGNIFICANT_DIGITS = 4
+POWERS = np.array([float(10**power) for power in range(301)])
 
 
 class Bucket(Ranged):
@@ -51,7 +52,7 @@ class Bucket(Ranged):
         is_plain = self.shape == "id" and not (
             self.inner or self.product or self.boundaries or self.decimal == ","
         )
-        return _keys_of_cells if is_plain else None
+        return Keying(_keys_of_cells, joined_buckets) if is_plain else None
 
     def columns(self, name: str) -> Sequence[str]:
         return [] if self.inner else self.product or [self.column or name]
@@ -110,9 +111,7 @@ class Bucket(Ranged):
             numbers = values.to_numpy()
             return bucket_ids(boundaries, numbers if self.boundaries else on_grid(numbers))
 
-        return Encoder(
-            ids_of, bucket_tokens(self.starts(vocabulary)).take, ids_of_keys=partial(bucket_ids, boundaries)
-        )
+        return Encoder(ids_of, bucket_tokens(self.starts(vocabulary)).take, table=boundaries)
 
 
 def _keys_of_cells(cells: pa.Array) -> np.ndarray | None:
@@ -132,15 +131,19 @@ def finite_counts(counts: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     return numbers[ascending], counts["impressions"].to_numpy()[ascending]
 
 
+@kernel
 def on_grid(numbers: np.ndarray) -> np.ndarray:
     """Rounds to a few significant digits, which bounds how many distinct values there are to count."""
-    with np.errstate(all="ignore"):
-        places = np.clip(SIGNIFICANT_DIGITS - 1 - np.floor(np.log10(np.abs(numbers))), -300, 300)
-        # Positive powers of ten are exact in binary and negative ones are not.
-        scale = 10.0 ** np.abs(places)
-        return (
-            np.where(places >= 0, np.round(numbers * scale) / scale, np.round(numbers / scale) * scale) + 0.0
-        )
+    rounded = numbers + 0.0
+    for at, number in enumerate(numbers):
+        if np.isfinite(number) and (abs(number) >= POWERS[SIGNIFICANT_DIGITS] or number != np.rint(number)):
+            places = int(SIGNIFICANT_DIGITS - 1 - np.floor(np.log10(abs(number))))
+            # Positive powers of ten are exact in binary and negative ones are not.
+            scale = POWERS[min(abs(places), len(POWERS) - 1)]
+            rounded[at] = (
+                np.rint(number * scale) / scale if places >= 0 else np.rint(number / scale) * scale
+            ) + 0.0
+    return rounded
 
 
 def _inner_product(left: Values, right: Values) -> Values:

@@ -64,7 +64,7 @@ class Id(Pooled):
 
     @property
     def keying(self) -> Keying | None:
-        return _keys_of_cells if self.shape == "id" else None
+        return Keying(_keys_of_cells, HashIndex.joined) if self.shape == "id" else None
 
     def columns(self, name: str) -> Sequence[str]:
         return [] if self.hadamard else [self.column or name]
@@ -114,16 +114,12 @@ class Id(Pooled):
 
 
 def grouping(vocabulary: pa.Array, tail_buckets: int) -> Encoder:
-    kept, tail, missing = hash_texts(vocabulary), np.uint64(hash_text(TAIL)), np.uint64(hash_text(MISSING))
-    index = HashIndex(kept)
-
-    def ids_of_keys(keys: np.ndarray) -> np.ndarray:
-        return index.find(keys, tail_buckets, missing)
-
+    tail, missing = np.uint64(hash_text(TAIL)), np.uint64(hash_text(MISSING))
+    index = HashIndex(hash_texts(vocabulary), tail_buckets, missing)
     return Encoder(
-        lambda values: ids_of_keys(_keys(values)),
-        lambda ids: _tokens(ids.astype(np.int64), kept, tail_buckets, tail, missing),
-        ids_of_keys=ids_of_keys,
+        lambda values: index.find(_keys(values)),
+        lambda ids: _tokens(ids.astype(np.int64), index.known, tail_buckets, tail, missing),
+        table=index,
     )
 
 

@@ -1,6 +1,8 @@
 """What the kinds that cut numbers into ranges have in common."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +10,9 @@ import pyarrow.compute as pc
 
 from clickcross.features.hashing import hash_text, hash_texts, kernel
 from clickcross.features.kinds.base import MISSING, MISSING_NAME, Encoder, Feature
+
+# So few are sooner compared all at once, on vectors, than searched.
+COUNTED_BOUNDARIES = 64
 
 
 class Ranged(Feature):
@@ -38,10 +43,25 @@ def bucket_ids(boundaries: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     ids = np.empty(len(numbers), np.int32)
     for at in range(len(numbers)):
         below, left = 0, len(boundaries) + 1
-        while left > 1:
+        while left > COUNTED_BOUNDARIES:
             below += (boundaries[below + left // 2 - 1] <= numbers[at]) * (left // 2)
             left -= left // 2
+        for place in range(np.uint64(below), np.uint64(below + left - 1)):
+            below += boundaries[place] <= numbers[at]
         ids[at] = len(boundaries) + 1 if np.isnan(numbers[at]) else below
+    return ids
+
+
+def joined_buckets(boundaries: Sequence[np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
+    """`bucket_ids` for a row of numbers under each of these boundaries, in one call."""
+    return partial(_bucket_each, np.concatenate(boundaries), np.cumsum([0, *map(len, boundaries)]))
+
+
+@kernel
+def _bucket_each(boundaries: np.ndarray, edges: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    ids = np.empty(numbers.shape, np.int32)
+    for at in range(len(numbers)):
+        ids[at] = bucket_ids(boundaries[edges[at] : edges[at + 1]], numbers[at])
     return ids
 
 

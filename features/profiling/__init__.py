@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from clickcross.features.cells import column_of
 from clickcross.features.columns import DAY, LABEL
 from clickcross.features.counting import MAX_UNREADABLE_SHARE, count_values, merge_counts
 from clickcross.features.errors import InputError
@@ -17,7 +18,7 @@ from clickcross.features.profiling import shapes
 from clickcross.features.profiling.leaks import leak_in
 from clickcross.features.quantities import MARKS, Mark, Spellings, parse_numbers
 from clickcross.features.times import detect_time_format, parse_times
-from clickcross.features.values import Values, as_json, canonical_ids, column_of
+from clickcross.features.values import Values, as_json, canonical_ids
 
 TIME_WORDS = {"time", "timestamp", "ts", "datetime", "date", "dt", "hour", "day"}
 TIMES_TRIED = 2000
