@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from clickcross.features import few_rows
 from clickcross.features.arrow_files import read_parquet, write_parquet
-from clickcross.features.crossing.hashes import Tokens, crossed
+from clickcross.features.crossing.hashes import Tokens, buckets_of, crossed
 from clickcross.features.errors import InputError, require_format
 from clickcross.features.files import write_text
 from clickcross.features.hashing import hash_texts
@@ -99,8 +99,6 @@ class Encoding:
         for name, encoder in self.encoders.items():
             if name in known:
                 encoded.fields[name] = known[name]
-                if name in members:
-                    tokens[name] = Tokens(encoder.tokens_of(known[name]))
                 continue
             feature, values, weights = spec.features[name], rows.values(name), None
             if name in members or name in grouped or not encoder.numbers_of:
@@ -123,8 +121,13 @@ class Encoding:
             if len(values.unreadable):
                 encoded.unreadable[name] = values.unreadable
         for name, cross in spec.crosses.items():
+            if name in known:
+                encoded.fields[name] = known[name]
+                continue
+            for member in (known.keys() & cross.of) - tokens.keys():
+                tokens[member] = Tokens(self.encoders[member].tokens_of(known[member]))
             hashes, offsets, weights = crossed(name, [tokens[member] for member in cross.of])
-            ids = (hashes % np.uint64(cross.buckets)).astype(np.int32)
+            ids = buckets_of(hashes, cross.buckets)
             encoded.fields[name] = (
                 ids if offsets is None or weights is None else Bag(offsets, ids, _single(weights))
             )

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from clickcross.features.cells import Cells
+from clickcross.features.crossing.hashes import buckets_of
+from clickcross.features.hashing import absorb, hash_text
 from clickcross.features.kinds.base import Encoder, Keying
 from clickcross.features.rows import Raw
-from clickcross.features.spec import Spec
+from clickcross.features.spec import Cross, Spec
 
 # With more, it pays to find each column's distinct values first.
 FEW_ROWS = 2048
@@ -37,13 +40,46 @@ class FewRows:
             )
             for keying, names in alike.items()
         ]
+        self._encoders, by_size = encoders, defaultdict[int, dict[str, Cross]](dict)
+        for name, cross in spec.crosses.items():
+            if all(spec.features[member].keying for member in cross.of):
+                by_size[len(cross.of)][name] = cross
+        self._crosses = list(map(_Crosses.of, by_size.values()))
 
     def ids(self, raw: Raw) -> dict[str, np.ndarray]:
-        """Of the features that allow it. The others are left to be read one by one."""
-        found = dict[str, np.ndarray]()
+        """Of the features and crosses that allow it. The others are left to be read one by one."""
+        found: dict[str, np.ndarray] = {}
         for group in self._groups:
             found.update(group.ids(raw))
+        for crosses in self._crosses:
+            if found.keys() >= set(crosses.members):
+                tokens = [self._encoders[member].tokens_of(found[member]) for member in crosses.members]
+                found.update(zip(crosses.names, crosses.ids(np.array(tokens)), strict=True))
         return found
+
+
+class _Crosses(NamedTuple):
+    """With equally many members."""
+
+    names: list[str]
+    seeds: np.ndarray
+    buckets: np.ndarray
+    # Every cross's first, then every second, and so on.
+    members: list[str]
+
+    @classmethod
+    def of(cls, crosses: Mapping[str, Cross]) -> "_Crosses":
+        seeds, buckets = np.array(
+            [(hash_text(name), cross.buckets) for name, cross in crosses.items()], np.uint64
+        ).T
+        members = chain(*zip(*(cross.of for cross in crosses.values()), strict=True))
+        return cls(list(crosses), seeds, buckets[:, None], list(members))
+
+    def ids(self, tokens: np.ndarray) -> np.ndarray:
+        states = self.seeds.repeat(tokens.shape[1])
+        for own in tokens.reshape(-1, len(states)):
+            absorb(states, own)
+        return buckets_of(states.reshape(len(self.names), -1), self.buckets)
 
 
 class _Alike(NamedTuple):

@@ -122,7 +122,13 @@ def bytes_of(texts: pa.Array) -> bytes:
 
 
 def canonical_ids(texts: pa.Array) -> pa.Array:
-    """One spelling per id: 7, " 7", 7.0 and 7,0 agree, 007 stays whole, and an empty text is missing."""
+    """`respelled_ids`, of which an empty one is missing."""
+    ids = respelled_ids(texts)
+    return pc.if_else(pc.equal(ids, EMPTY), NO_TEXT, ids)
+
+
+def respelled_ids(texts: pa.Array) -> pa.Array:
+    """One spelling per id: 7, " 7", 7.0 and 7,0 agree, and 007 stays whole."""
     raw = bytes_of(texts)
     ids = pc.utf8_trim_whitespace(texts) if raw.translate(None, VISIBLE) else texts
     if b"." in raw or b"," in raw:
@@ -136,5 +142,4 @@ def canonical_ids(texts: pa.Array) -> pa.Array:
         ids = pc.if_else(grouped, pc.replace_substring(ids, ",", ""), ids)
     if b"T" in raw or b"F" in raw:
         ids = pc.if_else(pc.is_in(ids, pa.array(BOOLEANS)), pc.ascii_lower(ids), ids)
-    empty = pc.equal(ids, EMPTY)
-    return pc.if_else(empty, NO_TEXT, ids) if empty.true_count else ids
+    return ids

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pytest
 import torch
 from rank_work import COLUMNS, write_groups
-from support import encoded, fitted
+from support import fitted, raw_of
 
 from clickcross.etl import spark
 from clickcross.features import counting, few_rows
@@ -57,13 +57,18 @@ def test_a_few_rows_read_together_get_the_ids_of_columns_read_alone(seed, monkey
     features |= {f"bucket{at}": {"type": "bucket", "buckets": 2 + at} for at in range(4)}
     of_ids, of_numbers = rng.sample(CELLS, 1 + seed % 3), rng.sample([*CELLS[1:5], [None]], 1 + seed % 3)
     pools = {name: rng.choice(of_ids if name[0] == "i" else of_numbers) for name in features}
-    spec = {"features": features, "crosses": {"both": {"of": ["id1", "bucket2"]}}}
+    members = [["id1", "bucket2"], ["id2", "id1"], ["bucket0", "id3", "id0"], ["id0", "list"]]
+    crosses = {f"cross{at}": {"of": own, "buckets": 1000 + at} for at, own in enumerate(members)}
+    spec = {
+        "features": features | {"list": {"type": "id", "column": "id1", "separator": ","}},
+        "crosses": crosses,
+    }
     encoding = fitted(spec, {name: rng.choices(pool, k=40) for name, pool in pools.items()})
     rows = rng.choice([1, 2, 30])
     columns = {name: rng.choices(pool, k=rows) for name, pool in pools.items()}
-    together, from_lists = encoded(encoding, columns), encoding.encode(Raw(Cells(columns))).fields
+    together, from_lists = (encoding.encode(raw).to_arrow() for raw in (raw_of(columns), Raw(Cells(columns))))
     monkeypatch.setattr(few_rows, "FEW_ROWS", 0)
-    assert together == {name: ids.tolist() for name, ids in from_lists.items()} == encoded(encoding, columns)
+    assert together == from_lists == encoding.encode(raw_of(columns)).to_arrow()
 
 
 @pytest.mark.parametrize("seed", range(10))

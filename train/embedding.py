@@ -74,7 +74,9 @@ class Embeddings(nn.Module):
         self.register_buffer("weight", weight.normal_().mul_(scale) if scale else weight)
         self.register_buffer("id_columns", torch.tensor(ids, dtype=torch.int64), persistent=False)
         self.register_buffer("number_columns", torch.tensor(numbers, dtype=torch.int64), persistent=False)
-        self.register_buffer("offsets", torch.tensor(self.starts, dtype=torch.int32), persistent=False)
+        self.register_buffer(
+            "offsets", torch.tensor(self.starts[: self.singles], dtype=torch.int32), persistent=False
+        )
 
     def forward(self, inputs: Inputs, lookup: Lookup = selected) -> torch.Tensor:
         return self.pooled(lookup(self.weight, self.rows_of(inputs)), inputs)
@@ -85,7 +87,7 @@ class Embeddings(nn.Module):
         ids = inputs.ids[:, self._run] if self._run else inputs.ids.index_select(1, self.id_columns)
         if (numbers := self._numbers(inputs)) is not None:
             ids = torch.cat([ids, numbers.isnan().int()], 1)
-        rows = (ids + self.offsets[: self.singles]).reshape(-1)
+        rows = (ids + self.offsets).reshape(-1)
         starts = zip(self.bag_columns, self.starts[self.singles :], strict=True)
         return (
             torch.cat([rows, *(inputs.bags[at].ids + start for at, start in starts)])

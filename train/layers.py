@@ -1,7 +1,6 @@
 """What the models share."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
@@ -102,8 +101,9 @@ class Logit(nn.Linear):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         weight, device = self.weight, x.device.type
-        is_cast = device != "meta" and torch.is_autocast_enabled(device)
-        with torch.autocast(device, enabled=False) if is_cast else nullcontext():
+        if device == "meta" or not torch.is_autocast_enabled(device):
+            return x @ weight[0]
+        with torch.autocast(device, enabled=False):
             return x.to(weight.dtype) @ weight[0]
 
 

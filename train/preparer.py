@@ -1,6 +1,5 @@
 """From a caller's rows to a bundle's encoded fields. It needs no torch, so it also feeds an exported model."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date, timedelta
@@ -38,20 +37,23 @@ class Problems:
     """What encoding had to leave out of some rows."""
 
     def __init__(self) -> None:
-        self.rows, self.cut = 0, Counter[str]()
-        self._unreadable, self._examples = Counter[str](), dict[str, str]()
+        self.rows = 0
+        self.cut: dict[str, int] = {}
+        # For each feature, how many texts, and the first of them.
+        self._unreadable: dict[str, tuple[int, str]] = {}
 
     def add(self, encoded: Encoded, rows: int) -> None:
         self.rows += rows
-        self.cut.update(encoded.cut)
+        for name, values in encoded.cut.items():
+            self.cut[name] = self.cut.get(name, 0) + values
         for name, texts in encoded.unreadable.items():
-            self._unreadable[name] += len(texts)
-            self._examples.setdefault(name, texts[0].as_py())
+            count, example = self._unreadable.get(name, (0, texts[0].as_py()))
+            self._unreadable[name] = count + len(texts), example
 
     def require_few(self, where: str = "the rows to score") -> None:
         """As in training, so that a column of the wrong kind is refused here too."""
-        for name, count in self._unreadable.items():
-            require_few_unreadable(count, self.rows, self._examples[name], f"the feature {name!r} of {where}")
+        for name, (count, example) in self._unreadable.items():
+            require_few_unreadable(count, self.rows, example, f"the feature {name!r} of {where}")
 
 
 class Preparer:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from clickcross.features.kinds.base import MISSING, TAIL, Encoder, Keying, Shape
 from clickcross.features.kinds.pooled import Pooled
 from clickcross.features.lists import capped, read_lists, shared
 from clickcross.features.rows import Rows
-from clickcross.features.values import NO_TEXTS, Values, as_text, canonical_ids
+from clickcross.features.values import NO_TEXTS, Values, as_text, canonical_ids, respelled_ids
 
 LONG_TAIL_SHARE = 0.25
 LONG_TAIL_MIN_COUNT = 5
@@ -114,31 +115,41 @@ class Id(Pooled):
 
 
 def grouping(vocabulary: pa.Array, tail_buckets: int) -> Encoder:
-    tail, missing = np.uint64(hash_text(TAIL)), np.uint64(hash_text(MISSING))
-    index = HashIndex(hash_texts(vocabulary), tail_buckets, missing)
+    index = HashIndex(hash_texts(vocabulary), tail_buckets, np.uint64(hash_text(MISSING)))
     return Encoder(
         lambda values: index.find(_keys(values)),
-        lambda ids: _tokens(ids.astype(np.int64), index.known, tail_buckets, tail, missing),
+        lambda ids: _tokens(ids.astype(np.int32), index.known, tail_buckets, _reserved()),
         table=index,
     )
 
 
+@cache
+def _reserved() -> np.ndarray:
+    return np.array([hash_text(TAIL), hash_text(MISSING), hash_text("")], np.uint64)
+
+
 def _keys(values: pa.Array) -> np.ndarray:
-    keys = hash_texts(values)
-    if values.null_count:
-        keys[values.is_null().to_numpy(zero_copy_only=False)] = hash_text(MISSING)
+    """A null and an empty text are both missing."""
+    keys, validity = hash_texts(values), values.buffers()[0] if values.null_count else b""
+    _mark_missing(keys, np.frombuffer(bytes(validity), np.uint8), values.offset, _reserved())
     return keys
 
 
 def _keys_of_cells(cells: pa.Array) -> np.ndarray:
-    return _keys(canonical_ids(as_text(cells)))
+    return _keys(respelled_ids(as_text(cells)))
 
 
 @kernel
-def _tokens(
-    ids: np.ndarray, kept: np.ndarray, tail_buckets: int, tail: np.uint64, missing: np.uint64
-) -> np.ndarray:
-    tokens = np.empty(len(ids), np.uint64)
+def _mark_missing(keys: np.ndarray, validity: np.ndarray, offset: int, reserved: np.ndarray) -> None:
+    _, missing, empty = reserved
+    for at in range(len(keys)):
+        is_null = len(validity) and not validity[(at + offset) >> 3] >> ((at + offset) & 7) & 1
+        keys[at] = missing if is_null or keys[at] == empty else keys[at]
+
+
+@kernel
+def _tokens(ids: np.ndarray, kept: np.ndarray, tail_buckets: int, reserved: np.ndarray) -> np.ndarray:
+    (tail, missing, _), tokens = reserved, np.empty(len(ids), np.uint64)
     for at in range(len(ids)):
         bucket = ids[at] - len(kept)
         tokens[at] = (
