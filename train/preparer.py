@@ -99,12 +99,9 @@ class Preparer:
             rows = list(rows)
             if rows and not hasattr(rows[0], "keys") and not hasattr(rows[0], "asDict"):
                 raise InputError(f"A record to score must map names to values, not be {rows[0]!r}.")
-            # Usually every record spells each name as the model does. With one name, itemgetter gives no tuple.
+            # Usually every record spells each name as the model does.
             with suppress(KeyError):
-                getter, cells, width = itemgetter(*self.columns, self.columns[0]), [], len(self.columns)
-                for record in rows:
-                    cells += getter(record)
-                return [cells[at :: width + 1] for at in range(width)]
+                return _columns_of(rows, self.columns)
             keys = dict.fromkeys(key for record in rows for key in record)
             rows = {key: [record.get(key) for record in rows] for key in keys}
         names = rows if isinstance(rows, Mapping) else getattr(rows, "column_names", None) or rows.columns
@@ -138,6 +135,18 @@ class Preparer:
                 f"would be scored with its own outcome. It scores rows from {self._counted_until + timedelta(1)} on."
             )
         return times.to_arrow()
+
+
+def _columns_of(records: Sequence[Any], names: Sequence[str]) -> list[list[Any]]:
+    if len(records) > 1 and isinstance(records[0], dict):
+        # Records from one parser share their keys, and a dict finds the very same object soonest.
+        own = {key: key for key in records[0]}
+        names = [own[name] for name in names]
+    # With one name, itemgetter would give no tuple.
+    getter, cells = itemgetter(*names, names[0]), []
+    for record in records:
+        cells += getter(record)
+    return [cells[at :: len(names) + 1] for at in range(len(names))]
 
 
 @contextmanager

@@ -35,7 +35,8 @@ class Predictor:
         with torch.random.fork_rng(devices=[]):
             self.network = Network(fields_of(encoding), model).eval()
         try:
-            self.network.load_state_dict(load_tensors(weights), assign=True)
+            # Copied, since the tables' own memory is aligned and on huge pages.
+            self.network.load_state_dict(load_tensors(weights))
         except RuntimeError as error:
             raise InputError(
                 f"The weights in {weights.parent} do not fit the model {model['name']}: {error}"
