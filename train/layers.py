@@ -60,13 +60,14 @@ class Linear(nn.Linear):
             return torch.ops.mkldnn._linear_pointwise(
                 x, _packed[self], bias, "relu" if relu else "none", [], ""
             )
-        if products >= MANY_PRODUCTS:
-            image, kernel = x[None, None].permute(0, 3, 1, 2), weight[:, :, None, None]
-            # The dilation changes no number. Without it, torch would keep oneDNN for several threads.
-            x = torch.conv2d(image, kernel, bias, dilation=(2, 1)).permute(0, 2, 3, 1).flatten(0, 2)
-        else:
+        if products < MANY_PRODUCTS:
             x = nn.functional.linear(x, weight, bias)
-        return x.relu_() if relu else x
+            return x.relu_() if relu else x
+        image, kernel = x[None, None].permute(0, 3, 1, 2), weight[:, :, None, None]
+        # The dilation changes no number. Without it, torch would keep oneDNN for several threads.
+        image = torch.conv2d(image, kernel, bias, dilation=(2, 1))
+        # Before any view is taken: a change in place to a view costs its gradient two copies.
+        return (image.relu_() if relu else image).permute(0, 2, 3, 1).flatten(0, 2)
 
 
 # Beside the layers, since such a tensor can be neither copied nor pickled.

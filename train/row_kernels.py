@@ -25,6 +25,8 @@ RUN_BITS = 6
 CHUNK = 2048
 # Fewer numbers than this are not worth waking another thread for.
 LANE_NUMBERS = 1 << 16
+# With this many single numbers for each row of a table, it is faster to sum them in place and then sweep it.
+SWEPT_SHARE = 0.25
 
 
 class CompiledRowAdagrad(RowAdagrad):
@@ -41,18 +43,35 @@ class CompiledRowAdagrad(RowAdagrad):
         self._rows: np.ndarray = np.empty((1, 0), np.uint32)
         self._sums: np.ndarray = np.empty((1, 0, width), np.float32)
         self._counts = np.zeros(1, np.int64)
+        # A sum for every row of the table, and whether the gradients are there instead.
+        self._all_sums: np.ndarray | None = None
+        self._in_all = False
 
     def looked_up(self, rows: torch.Tensor) -> torch.Tensor:
         return gathered(self.weight, rows)
 
     def add(self, rows: torch.Tensor, grads: torch.Tensor) -> None:
-        self._make_room(len(rows))
-        sums = self._rows, self._sums, self._counts
-        _threaded(_accumulate, len(self._counts))(
-            _unsigned(rows), grads.contiguous().numpy(), self._state, *sums
-        )
+        own, values = _unsigned(rows), grads.contiguous().numpy()
+        is_much = values.shape[1] == 1 and len(own) >= SWEPT_SHARE * len(self.weight)
+        if self._in_all or (is_much and not self._counts.any()):
+            if self._all_sums is None:
+                self._all_sums = large_zeros(len(self.weight)).numpy()
+            lanes, self._in_all = _lanes(len(own)), True
+            _threaded(_scatter, lanes)(own, values[:, 0], self._all_sums, lanes)
+        else:
+            self._make_room(len(own))
+            _threaded(_accumulate, len(self._counts))(
+                own, values, self._state, self._rows, self._sums, self._counts
+            )
+
+    def _collect(self) -> None:
+        if self._in_all:
+            self._in_all = False
+            self._make_room(len(self.weight))
+            _threaded(_sweep, len(self._counts))(self._all_sums, self._rows, self._sums, self._counts)
 
     def _taken(self) -> tuple[torch.Tensor, torch.Tensor]:
+        self._collect()
         rows, sums = (
             [own[:count] for own, count in zip(part, self._counts, strict=True)]
             for part in (self._rows, self._sums)
@@ -64,6 +83,7 @@ class CompiledRowAdagrad(RowAdagrad):
         return taken
 
     def step(self, now: float) -> None:
+        self._collect()
         fields = self._fields, self.starts.numpy(), self.spreads.numpy()
         rule = np.float32(self.rule.rate), np.float32(self.rule.l2), now
         _threaded(_adagrad, len(self._counts))(
@@ -191,6 +211,46 @@ def _accumulate_lane(
                 place, at = np.uint32(places[pick]), picks[pick]
                 for dim in range(width):
                     sums[place, dim] += grads[at, dim]
+    return count
+
+
+@kernel
+def _scatter(rows: np.ndarray, grads: np.ndarray, sums: np.ndarray, lanes: int) -> None:
+    for lane in numba.prange(lanes):
+        start, stop = len(sums) * lane // lanes, len(sums) * (lane + 1) // lanes
+        _scatter_lane(rows, grads, sums[start:stop], np.uint32(start))
+
+
+@inner
+def _scatter_lane(rows: np.ndarray, grads: np.ndarray, sums: np.ndarray, first: np.uint32) -> None:
+    own_rows, own_grads = np.zeros(CHUNK + AHEAD + 1, np.uint32), np.empty(CHUNK + 1, np.float32)
+    for start in range(0, len(rows), CHUNK):
+        own = np.uint64(0)
+        for at in range(np.uint64(start), np.uint64(min(start + CHUNK, len(rows)))):
+            # A row below the first wraps around, to beyond the last.
+            row = np.uint32(rows[at] - first)
+            own_rows[own], own_grads[own] = row, grads[at]
+            own += np.uint64(row < len(sums))
+        for pick in range(own):
+            prefetch(sums, own_rows[pick + np.uint64(AHEAD)])
+            sums[own_rows[pick]] += own_grads[pick]
+
+
+@kernel
+def _sweep(all_sums: np.ndarray, distinct: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> None:
+    """Moves the sums that are not zero to the lanes, in the order of their rows."""
+    for lane in numba.prange(len(counts)):
+        start, stop = len(all_sums) * lane // len(counts), len(all_sums) * (lane + 1) // len(counts)
+        counts[lane] = _sweep_lane(all_sums[start:stop], start, distinct[lane], sums[lane].reshape(-1))
+
+
+@inner
+def _sweep_lane(all_sums: np.ndarray, first: int, distinct: np.ndarray, sums: np.ndarray) -> np.uint64:
+    count = np.uint64(0)
+    for at in range(len(all_sums)):
+        distinct[count], sums[count] = first + at, all_sums[at]
+        count += np.uint64(all_sums[at] != 0)
+    all_sums[:] = 0
     return count
 
 
