@@ -112,16 +112,19 @@ def test_columns_become_shuffled_rows():
     assert (matrix_of(parts, np.int32, places)[places] == np.concatenate(parts, axis=1).T).all()
 
 
-def test_the_compiled_update_is_the_same_on_any_number_of_threads_and_equals_torchs(monkeypatch):
+@pytest.mark.parametrize("width", [1, 3])
+def test_the_compiled_update_is_the_same_on_any_number_of_threads_and_equals_torchs(width, monkeypatch):
     def weights(kind, lanes):
         monkeypatch.setattr(row_kernels, "_lanes", lambda numbers: lanes)
         torch.manual_seed(0)
-        optimizer = kind(torch.randn(9000, 3), RowRule(0.3, 2), [0, 5, 70, 4000])
+        optimizer = kind(torch.randn(9000, width), RowRule(0.3, 2), [0, 5, 70, 4000])
         optimizer.spreads.uniform_(0.1, 1)
-        for now in (0.1, 0.5):
-            for items in (5, 7000, 0, 9000):
+        for now, parts in [(0.1, (5, 7000, 0, 9000)), (0.3, (9000, 5, 0)), (0.4, (7000,)), (0.5, (50,))]:
+            for items in parts:
                 rows = (9000 ** torch.rand(items)).int() - 1
-                optimizer.add(rows, torch.randn(items, 3) + optimizer.looked_up(rows))
+                optimizer.add(rows, torch.randn(items, width) + optimizer.looked_up(rows))
+            if now == 0.4:
+                optimizer.add_packed(optimizer.packed())
             optimizer.step(now)
         return optimizer.weight
 

@@ -2,8 +2,9 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ class TorchGroup(Group):
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         # A file store on one machine, because the TCP store listens on every interface.
         store = dist.FileStore(str(meeting_file), self.size) if meeting_file else None
-        with self._talking():
+        with self._talking(), _patient_threads():
             dist.init_process_group(
                 backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout
             )
@@ -115,7 +116,7 @@ class HorovodGroup(Group):
             raise InputError(
                 f"Horovod was not built for this torch ({error}). Run `clickcross install horovod`."
             ) from None
-        with self._talking():
+        with self._talking(), _patient_threads():
             hvd.init()
         self._hvd, self.rank, self.size = hvd, hvd.rank(), hvd.size()
         self.transport = "horovod/nccl" if device.type == "cuda" and hvd.nccl_built() else "horovod/gloo"
@@ -147,3 +148,18 @@ class HorovodGroup(Group):
 
     def close(self) -> None:
         self._hvd.shutdown()
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads that start in here do not take a core from others as they wake.
+
+    Gloo's would take it from the thread whose lock they need, and then spin, which doubles an exchange's time.
+    """
+    with ExitStack() as stack:
+        # Some sandboxes allow no other policy.
+        with suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
