@@ -19,10 +19,11 @@ from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.arrow_files import read_parquet, write_parquet
 from clickcross.features.columns import DAY
-from clickcross.features.crossing.cells import COUNTS, capped, cells_of, merge_cells, value_columns
+from clickcross.features.crossing.cells import capped, cells_of, value_columns
 from clickcross.features.encoding import Encoding
 from clickcross.features.fingerprint import fingerprint
 from clickcross.features.kinds import Bucket
+from clickcross.features.merging import COUNTS
 from clickcross.features.rowgroups import RowGroup
 from clickcross.features.settings import Settings
 from clickcross.features.spec import Spec
@@ -200,8 +201,10 @@ def _cell_task(
 ) -> tuple[DataFile, bool]:
     encoding, path = Encoding.load_cached(folder), table.new_path(task.day)
     members = encoding.spec.crosses[task.name].of
-    cells = merge_cells(event_cells(encoding, members, task.groups, stored, task.history), len(members))
-    named = capped(cells, most).with_columns(**{NAME: pl.lit(task.name), MEMBERS: pl.lit(", ".join(members))})
+    cells, distinct = capped(
+        event_cells(encoding, members, task.groups, stored, task.history), len(members), most
+    )
+    named = cells.with_columns(**{NAME: pl.lit(task.name), MEMBERS: pl.lit(", ".join(members))})
     schema = _schema(len(members))
     write_parquet(table.path / path, named.select(schema.names).to_arrow().cast(schema))
-    return DataFile(path, len(named)), len(cells) > most
+    return DataFile(path, len(named)), distinct > most

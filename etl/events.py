@@ -1,17 +1,24 @@
 """A pinned version of the `events` table, as the later stages see it."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from datetime import date
+from functools import partial
 from itertools import chain
 from math import ceil
+from pathlib import Path
 from typing import NamedTuple
+from uuid import uuid4
 from zoneinfo import ZoneInfo
 
 import numpy as np
+import pyarrow as pa
 
+from clickcross.etl import spark
 from clickcross.etl.deliveries import NO_ROWS, Day, Deliveries
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import LABEL, ORDER, TIME, WEIGHT, require_column, stored_name
+from clickcross.features.arrow_files import write_parquet
+from clickcross.features.columns import LABEL, ORDER, STAMPS, TIME, WEIGHT, require_column, stored_name
 from clickcross.features.errors import ClickcrossError, InputError
 from clickcross.features.order import ALL_ORDERS, NEWEST, span_of, time_of
 from clickcross.features.rowgroups import RowGroup, row_groups
@@ -59,7 +66,7 @@ def read_raw(
 
 class Events:
     def __init__(self, warehouse: Warehouse, source: Source) -> None:
-        self._snapshot = warehouse.events.snapshot()
+        self._warehouse, self._snapshot = warehouse, warehouse.events.snapshot()
         self.version = self._snapshot.version
         self.deliveries = Deliveries.of(self._snapshot)
         self.deliveries.require_no_twins()
@@ -103,10 +110,10 @@ class Events:
         sums = np.array(
             [[getattr(self.days[day].total, part) for part in Totals._fields] for day in days]
         ).sum(0)
-        for group in self.groups_from(days, before):
-            read = group.read([LABEL, WEIGHT], orders=range(before, NEWEST))
-            labels, weights = read[LABEL].to_numpy(), read[WEIGHT].to_numpy().astype(np.float64)
-            sums -= [len(labels), labels.sum(dtype=int), weights.sum(), weights @ labels]
+        for later in spark.over_groups(
+            "Summing the newest rows", partial(_totals_from, before), self.groups_from(days, before)
+        ):
+            sums -= later
         return Totals(int(sums[0]), int(sums[1]), *sums[2:].tolist())
 
     def in_commits(self, days: Iterable[str]) -> Iterator[list[str]]:
@@ -146,11 +153,24 @@ class Events:
             if group.highest_order >= order
         ]
 
-    def rows_in(self, days: Iterable[str], orders: range, columns: Sequence[str]) -> Iterator[Labelled]:
-        for day in days:
-            for group in self.groups_from([day], orders.start):
-                if group.lowest_order < orders.stop:
-                    yield _labelled(day, group, columns, orders)
+    def rows_in(
+        self, days: Iterable[str], orders: range, columns: Sequence[str]
+    ) -> Generator[Labelled, None, None]:
+        """For the holder of the lease."""
+        groups = [
+            (day, group)
+            for day in days
+            for group in self.groups_from([day], orders.start)
+            if group.lowest_order < orders.stop
+        ]
+        with ExitStack() as stack:
+            if not spark.are_few(group for _, group in groups):
+                # In logs with no order of time, every row group of a day holds some of them.
+                copying = partial(_copy_rows, stack.enter_context(self._warehouse.scratch()), columns, orders)
+                copies = spark.run_tasks("Gathering the newest rows", copying, [group for _, group in groups])
+                groups = [(day, copy) for (day, _), own in zip(groups, copies, strict=True) for copy in own]
+            for day, group in groups:
+                yield _labelled(day, group, columns, orders)
 
     def sample(self, day: str, rows: int, columns: Sequence[str]) -> Iterator[Labelled]:
         """About this many of the day's ripe rows, spread over it; all of them if it has no more."""
@@ -167,6 +187,20 @@ class Events:
                     np.linspace(0, len(part.labels) - 1, ceil(share * len(part.labels)), dtype=int)
                 )
             )
+
+
+def _totals_from(order: int, group: RowGroup) -> Totals:
+    read = group.read([LABEL, WEIGHT], orders=range(order, NEWEST))
+    labels, weights = read[LABEL].to_numpy(), read[WEIGHT].to_numpy().astype(np.float64)
+    return Totals(len(labels), labels.sum(dtype=int), weights.sum(), weights @ labels)
+
+
+def _copy_rows(folder: Path, columns: Sequence[str], orders: range, group: RowGroup) -> list[RowGroup]:
+    path = folder / uuid4().hex
+    write_parquet(
+        path, pa.table(group.read([*STAMPS, *dict.fromkeys(map(stored_name, columns))], orders=orders))
+    )
+    return row_groups([path])
 
 
 def _labelled(day: str, group: RowGroup, columns: Sequence[str], orders: range) -> Labelled:

@@ -12,7 +12,6 @@ from clickcross.etl.count import Counted, Counts, counted_features
 from clickcross.etl.events import Events
 from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.counting import merge_counts
 from clickcross.features.encoding import Encoding
 from clickcross.features.fingerprint import fingerprint
 from clickcross.features.kinds import Bucket
@@ -70,5 +69,5 @@ class Histories:
 
 
 def _record_task(encoding_folder: Path, task: RecordTask) -> None:
-    counts = merge_counts(task.counted.stored(task.count_files))
+    counts = task.counted.stored(task.count_files)
     save_table(tabulate(Encoding.load_cached(encoding_folder), task.counted.name, counts), task.out)

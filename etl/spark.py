@@ -13,6 +13,7 @@ from uuid import uuid4
 from clickcross.etl.spark_session import explained, session
 from clickcross.features import progress
 from clickcross.features.errors import ClickcrossError
+from clickcross.features.rowgroups import RowGroup
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -31,6 +32,7 @@ TASK_ENVIRONMENT = {
 PASSED_ON = r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION|ENDPOINT_URL|EC2_METADATA_DISABLED)"
 JOB_PROPERTIES = ("spark.jobGroup.id", "spark.job.description", "spark.job.interruptOnCancel")
 CLUSTER_TASKS = 2000
+DRIVER_ROWS = 8_000_000
 
 
 def parallelism() -> int:
@@ -57,6 +59,15 @@ def run_tasks(title: str, work: Callable[[Item], Result], items: Sequence[Item])
     if len(results) != len(items):
         raise ClickcrossError(f"{title} failed in Spark: {len(results)} of {len(items)} tasks came back.")
     return results
+
+
+def over_groups(title: str, work: Callable[[RowGroup], Result], groups: Sequence[RowGroup]) -> list[Result]:
+    """Here if they are few, and in tasks if not, so that what the driver reads does not grow with a day's rows."""
+    return list(map(work, groups)) if are_few(groups) else run_tasks(title, work, groups)
+
+
+def are_few(groups: Iterable[RowGroup]) -> bool:
+    return sum(group.rows for group in groups) <= DRIVER_ROWS
 
 
 def map_in_arrow(

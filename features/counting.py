@@ -1,9 +1,7 @@
 """Impressions and clicks by value. Counts are exact, and merge in any order."""
 
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from itertools import pairwise
+from itertools import chain
 
 import numpy as np
 import polars as pl
@@ -12,18 +10,14 @@ import pyarrow.compute as pc
 
 from clickcross.features.cells import column_of
 from clickcross.features.errors import InputError
-from clickcross.features.hashing import hash_texts
 from clickcross.features.health import ColumnSummary
 from clickcross.features.kinds.base import COARSE_BINS, Feature
-from clickcross.features.ragged import offsets_of
+from clickcross.features.merging import shards_of
 from clickcross.features.rows import Raw, Rows
 from clickcross.features.spec import Spec
 from clickcross.features.values import Values
 
 COUNT_SCHEMA = pa.schema([("value", pa.string()), ("impressions", pa.int64()), ("clicks", pa.int64())])
-# Parts wait until they hold this many rows. Past half as many different values, they are sorted out on disk.
-MERGE_AFTER_ROWS = 2_000_000
-SHARD_BITS = 6
 # Text that should have been a number is counted once more, after this mark.
 UNREADABLE = "\0"
 MAX_UNREADABLE_SHARE = 0.01
@@ -81,50 +75,12 @@ def merge_counts(parts: Iterable[pa.Table]) -> pa.Table:
     return pa.concat_tables(merged_shards(parts))
 
 
-def merged_shards(parts: Iterable[pa.Table], used_bits: int = 0) -> Iterator[pa.Table]:
-    """The merged counts as tables that share no value. Memory holds one at a time, however many values there are."""
-    with ExitStack() as stack:
-        waiting, rows, spill = [COUNT_SCHEMA.empty_table()], 0, None
-        for part in parts:
-            waiting.append(part)
-            if (rows := rows + part.num_rows) > MERGE_AFTER_ROWS:
-                waiting = [_summed(waiting)]
-                if (rows := waiting[0].num_rows) > MERGE_AFTER_ROWS // 2 and used_bits + SHARD_BITS <= 64:
-                    spill = spill or _Spill(stack, used_bits)
-                    spill.write(waiting[0])
-                    waiting, rows = [COUNT_SCHEMA.empty_table()], 0
-        if spill is None:
-            yield _summed(waiting)
-            return
-        spill.write(_summed(waiting))
-        waiting.clear()
-        for shard in spill.shards():
-            yield from merged_shards(shard, used_bits + SHARD_BITS)
-
-
-class _Spill:
-    """Temporary files, one for each value of some bits of the values' hashes."""
-
-    def __init__(self, stack: ExitStack, used_bits: int) -> None:
-        folder, self._used_bits = (
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="clickcross-counts-")),
-            used_bits,
+def merged_shards(parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """The merged counts as tables that share no value, of which there is at least one."""
+    for shard in shards_of(map(pl.DataFrame, chain([COUNT_SCHEMA.empty_table()], parts))):
+        yield (
+            shard.filter((pl.col("impressions") != 0) | (pl.col("clicks") != 0)).to_arrow().cast(COUNT_SCHEMA)
         )
-        self._paths = [f"{folder}/{number}" for number in range(1 << SHARD_BITS)]
-        self._writers = [stack.enter_context(pa.ipc.new_stream(path, COUNT_SCHEMA)) for path in self._paths]
-
-    def write(self, counts: pa.Table) -> None:
-        hashes = hash_texts(column_of(counts["value"]).fill_null("")) >> np.uint64(self._used_bits)
-        shards = (hashes % np.uint64(len(self._paths))).astype(np.uint8)
-        ordered, edges = counts.take(np.argsort(shards, kind="stable")), offsets_of(np.bincount(shards))
-        for writer, (start, stop) in zip(self._writers, pairwise(edges), strict=False):
-            writer.write_table(ordered[start:stop])
-
-    def shards(self) -> Iterator[Iterator[pa.Table]]:
-        for path, writer in zip(self._paths, self._writers, strict=True):
-            writer.close()
-            with pa.OSFile(path) as file:
-                yield map(pa.table, pa.ipc.open_stream(file))
 
 
 def coarse_counts(feature: Feature, counts: pa.Table) -> np.ndarray:
@@ -143,8 +99,3 @@ def without_clicks(counts: pa.Table) -> pa.Table:
     """The part that, merged with others, takes back these rows' clicks and leaves their impressions."""
     clicks = counts["clicks"].to_numpy()
     return pa.table([counts["value"], np.zeros_like(clicks), -clicks], schema=COUNT_SCHEMA)
-
-
-def _summed(parts: list[pa.Table]) -> pa.Table:
-    summed = pl.DataFrame(pa.concat_tables(parts)).group_by("value").sum()
-    return summed.filter((pl.col("impressions") != 0) | (pl.col("clicks") != 0)).to_arrow().cast(COUNT_SCHEMA)

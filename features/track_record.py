@@ -1,7 +1,7 @@
 """What a history feature looks its rows up in: impressions and clicks by key, over some days."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from clickcross.features.files import atomically
 from clickcross.features.hashing import HashIndex, absorb, hash_texts
 from clickcross.features.kinds import Bucket
 from clickcross.features.kinds.history import JOINER
+from clickcross.features.merging import COUNTS, leading, shards_of
 from clickcross.features.quantities import parse_numbers
 
 if TYPE_CHECKING:
@@ -39,15 +40,19 @@ class TrackRecord:
         return self._counts[self._index.find(self._hashes_of(keys))]
 
 
-def tabulate(encoding: "Encoding", name: str, counts: pa.Table) -> pa.Table:
-    """From a history feature's merged counts. Past its cap, the most shown keys stay."""
-    keys = _key_hasher(encoding, name)(column_of(counts["value"]))
-    summed = pl.DataFrame(counts.drop_columns("value")).with_columns(key=keys).group_by("key").sum()
-    totals = [summed["impressions"].sum(), summed["clicks"].sum()]
-    kept = summed.sort(["impressions", "key"], descending=[True, False]).head(
-        encoding.spec.histories[name].top_k
+def tabulate(encoding: "Encoding", name: str, counts: Iterable[pa.Table]) -> pa.Table:
+    """From parts of a history feature's counts. Past its cap, the most shown keys stay."""
+    hashes_of, most = _key_hasher(encoding, name), encoding.spec.histories[name].top_k
+    kept, totals = pl.DataFrame(schema={"key": pl.UInt64} | dict.fromkeys(COUNTS, pl.Int64)), np.zeros(2, int)
+    keyed = (
+        pl.DataFrame(part.select(COUNTS)).select(
+            pl.Series("key", hashes_of(column_of(part["value"]))), *COUNTS
+        )
+        for part in counts
     )
-    return kept.to_arrow().replace_schema_metadata({TOTALS: json.dumps(totals)})
+    for shard in shards_of(keyed):
+        kept, totals = leading(pl.concat([kept, shard]), most)[0], totals + shard.select(COUNTS).sum().row(0)
+    return kept.to_arrow().replace_schema_metadata({TOTALS: json.dumps(totals.tolist())})
 
 
 def save_table(table: pa.Table, path: Path) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from clickcross.etl.ingest_plan import Span
 from clickcross.etl.verdicts import Verdicts
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.columns import DAY, STAMPS, find_column, stored_name
-from clickcross.features.crossing.cells import capped, merge_cells, values_in
+from clickcross.features.crossing.cells import capped, value_columns
 from clickcross.features.crossing.collisions import Collisions, collisions
 from clickcross.features.crossing.lift import HeatMap, heat_map, with_lift
 from clickcross.features.crossing.reversals import Reversal, reversals
@@ -105,34 +104,45 @@ class CrossReader:
         encoding, members = self._encoding_for(
             configured.of if configured else [name.strip() for name in cross.split(",")], cross
         )
-        stored = {
-            day: self._stats.stored(cross, day, encoding, whole) for day in days if configured and not where
-        }
-        parts = [cells for cells in stored.values() if cells is not None]
-        cells = merge_cells(
-            chain(
-                parts,
-                self._counted(encoding, members, [day for day in days if stored.get(day) is None], where),
-            ),
-            len(members),
-        )
-        if cells.is_empty():
+        columns, hashes, impressions = value_columns(len(members)), list[np.ndarray](), list[np.ndarray]()
+
+        def parts() -> Iterator[pl.DataFrame]:
+            lacking = []
+            for day in days:
+                if (
+                    configured
+                    and not where
+                    and (cells := self._stats.stored(cross, day, encoding, whole)) is not None
+                ):
+                    yield cells
+                else:
+                    lacking.append(day)
+            yield from self._counted(encoding, members, lacking, where)
+
+        def note_hashes(cells: pl.DataFrame) -> None:
+            if configured:
+                own, known = encoding.cell_hashes(
+                    cross, [cells[name].to_arrow().cast(pa.string()) for name in columns]
+                )
+                hashes.append(own[known])
+                impressions.append(cells["impressions"].to_numpy()[known])
+
+        analysed, distinct = capped(parts(), len(members), ANALYSED_CELLS, note_hashes)
+        if not distinct:
             raise InputError(f"No row of those days meets the condition {where}.")
-        found = None
-        if configured:
-            hashes, known = encoding.cell_hashes(
-                cross, [cells[name].to_arrow().cast(pa.string()) for name in values_in(cells)]
-            )
-            found = collisions(hashes[known], cells["impressions"].to_numpy()[known], configured.buckets)
-        analysed, columns = capped(cells, ANALYSED_CELLS), values_in(cells)
+        found = (
+            collisions(np.concatenate(hashes), np.concatenate(impressions), configured.buckets)
+            if configured
+            else None
+        )
         listed = with_lift(analysed).filter(pl.col("impressions") >= min_support).head(top)
         return CrossView(
             name=cross,
             members=members,
             days=days,
-            impressions=int(cells["impressions"].sum()),
-            clicks=int(cells["clicks"].sum()),
-            distinct_cells=len(cells),
+            impressions=int(analysed["impressions"].sum()),
+            clicks=int(analysed["clicks"].sum()),
+            distinct_cells=distinct,
             cells=listed.select(pl.concat_list(columns).alias("values"), pl.exclude(columns)).to_dicts(),
             heat_map=heat_map(analysed, min_support),
             reversals=reversals(analysed, members, min_support),

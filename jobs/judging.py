@@ -1,6 +1,7 @@
 """Scoring raw events: the challenger and the champion meet the holdout through their own encodings."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 
@@ -65,9 +66,9 @@ def judge_challenger(
         folder: Path, model: Predictor, columns: Sequence[str] = (), most: int | None = None
     ) -> Scores:
         spec = model.encoding.spec
-        rows = events.rows_in(days, orders, [*spec.columns, *columns])
         history = Histories(warehouse, events, verdicts, spec).files(folder, days)
-        return scored_events(_first(rows, most) if most else rows, model, history, columns)
+        with closing(events.rows_in(days, orders, [*spec.columns, *columns])) as rows:
+            return scored_events(_first(rows, most) if most else rows, model, history, columns)
 
     encoding, model = Encoding.load(work), config.model.model_dump()
     scores = on_holdout(work, Predictor(encoding, model, work / EVALUATED_FILE), config.metrics.columns)

@@ -2,12 +2,14 @@
 
 import logging
 from datetime import UTC, date, datetime
+from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from clickcross.etl import spark
 from clickcross.etl.cut import Cut, find_cut
 from clickcross.etl.encode import Features
 from clickcross.etl.events import Events
@@ -154,7 +156,8 @@ def _parts(
     # A warm start makes one pass from where its parent ended, so it has no use for a validation slice.
     edges = [0, parent.cut["end"], cut.holdout] if parent else [0, 0, cut.validation]
     seen, *parts, unripe = (
-        Selection.of(groups, *ends) for ends in pairwise([*edges, cut.holdout, cut.end, NEWEST])
+        Selection.of(groups, start, stop, partial(spark.over_groups, "Cutting the window"))
+        for start, stop in pairwise([*edges, cut.holdout, cut.end, NEWEST])
     )
     found, expected = (
         sum(part.rows for part in [seen, *parts, unripe]),

@@ -274,7 +274,7 @@ def test_lift_capping_and_collisions_equal_their_oracles(seed):
     )
 
     for most in (2, 7, 20):
-        small = capped(table, most)
+        small = capped([table], 2, most).cells
         assert len(small) <= most and small[["impressions", "clicks"]].sum().equals(
             table[["impressions", "clicks"]].sum()
         )

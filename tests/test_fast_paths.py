@@ -19,7 +19,7 @@ from rank_work import COLUMNS, write_groups
 from support import fitted, raw_of
 
 from clickcross.etl import spark
-from clickcross.features import counting, few_rows
+from clickcross.features import counting, few_rows, merging
 from clickcross.features.cells import Cells, column_of
 from clickcross.features.errors import InputError
 from clickcross.features.kinds.ranged import bucket_ids
@@ -98,8 +98,8 @@ def test_counts_that_spill_to_disk_fit_the_same_vocabulary(options, values, monk
     columns, labels = {"f": (values ** rng.random(1500)).astype(int)}, rng.integers(2, size=1500)
     spec = {"features": {"f": {"type": "id", **options}, "n": {"type": "number", "column": "f"}}}
     in_memory = fitted(spec, columns, labels)
-    monkeypatch.setattr(counting, "MERGE_AFTER_ROWS", 20)
-    monkeypatch.setattr(counting, "SHARD_BITS", 2)
+    monkeypatch.setattr(merging, "MERGE_AFTER_ROWS", 20)
+    monkeypatch.setattr(merging, "SHARDS", 4)
     assert fitted(spec, columns, labels).vocabularies == in_memory.vocabularies
     counts = pa.table([list(map(str, range(200))), [1] * 200, [0] * 200], schema=counting.COUNT_SCHEMA)
     assert max(map(len, counting.merged_shards([counts, counts]))) <= 20

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 from support import encoded, fitted
 
-from clickcross.features import counting
+from clickcross.features import merging
 from clickcross.features.counting import count_values, merge_counts
 from clickcross.features.encoding import SPEC_FILE, Encoding
 from clickcross.features.errors import InputError
@@ -131,7 +131,7 @@ def test_a_bucket_refuses_a_column_that_is_not_numbers():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_counts_are_exact_in_any_order(seed, monkeypatch):
-    monkeypatch.setattr(counting, "MERGE_AFTER_ROWS", 10)
+    monkeypatch.setattr(merging, "MERGE_AFTER_ROWS", 10)
     rng = random.Random(seed)
     rows = [(rng.choice([None, *"abcdefg"]), rng.randrange(2)) for _ in range(500)]
     chunks = [list(zip(*rows[at : at + 50], strict=True)) for at in range(0, 500, 50)]

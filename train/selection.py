@@ -1,7 +1,8 @@
 """The rows of some row groups that lie between two row orders."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,14 +20,20 @@ class Selection(NamedTuple):
     counts: list[int]
 
     @classmethod
-    def of(cls, groups: Iterable[RowGroup], start: int = 0, stop: int = NEWEST) -> "Selection":
+    def of(
+        cls,
+        groups: Iterable[RowGroup],
+        start: int = 0,
+        stop: int = NEWEST,
+        mapper: Callable[..., Iterable[int]] = map,
+    ) -> "Selection":
+        """`mapper` runs the count in each row group that an end passes through."""
         selection = cls(start, stop, [], [])
-        for group in groups:
-            if group.highest_order < start or group.lowest_order >= stop:
-                continue
-            whole = selection.holds_all_of(group)
-            count = group.rows if whole else int(selection.holds(group.read([ORDER])[ORDER].to_numpy()).sum())
-            if count:
+        touched = [group for group in groups if group.highest_order >= start and group.lowest_order < stop]
+        split = [group for group in touched if not selection.holds_all_of(group)]
+        counts = dict(zip(split, mapper(partial(_rows_between, start, stop), split), strict=True))
+        for group in touched:
+            if count := counts.get(group, group.rows):
                 selection.groups.append(group)
                 selection.counts.append(count)
         return selection
@@ -46,3 +53,7 @@ class Selection(NamedTuple):
 
     def holds_all_of(self, group: RowGroup) -> bool:
         return self.start <= group.lowest_order and group.highest_order < self.stop
+
+
+def _rows_between(start: int, stop: int, group: RowGroup) -> int:
+    return len(group.read([ORDER], orders=range(start, stop))[ORDER])

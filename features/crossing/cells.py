@@ -1,26 +1,23 @@
 """A cross's cells: impressions and clicks for each combination of its members' readable values."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from clickcross.features import ragged
 from clickcross.features.encoding import Encoding
 from clickcross.features.kinds.base import TAIL_NAME
+from clickcross.features.merging import COUNTS, leading, ranked, shards_of, summed
 from clickcross.features.rows import Raw, Rows
 
-COUNTS = ["impressions", "clicks"]
-MERGE_AFTER_CELLS = 2_000_000
+# How many bits stand for the values that a member has had.
+SEEN_BITS = 1 << 22
 
 
 def value_columns(members: int) -> list[str]:
     return [f"value_{number}" for number in range(1, members + 1)]
-
-
-def values_in(cells: pl.DataFrame) -> list[str]:
-    return [name for name in cells.columns if name not in COUNTS]
 
 
 def cells_of(
@@ -45,38 +42,42 @@ def cells_of(
         )
 
 
-def merge_cells(parts: Iterable[pl.DataFrame], members: int) -> pl.DataFrame:
-    schema = pa.schema(
-        [*((name, pa.string()) for name in value_columns(members)), *((name, pa.int64()) for name in COUNTS)]
-    )
-    waiting, cells = [pl.DataFrame(schema.empty_table())], 0
-    for part in parts:
-        waiting.append(part)
-        if (cells := cells + len(part)) > max(MERGE_AFTER_CELLS, len(waiting[0])):
-            waiting, cells = [summed(pl.concat(waiting))], 0
-    return summed(pl.concat(waiting))
+class Capped(NamedTuple):
+    cells: pl.DataFrame
+    # How many there were.
+    distinct: int
 
 
-def summed(cells: pl.DataFrame) -> pl.DataFrame:
-    return cells.group_by(values_in(cells)).sum()
-
-
-def ranked(cells: pl.DataFrame) -> pl.DataFrame:
-    columns = values_in(cells)
-    return cells.sort("impressions", *columns, descending=[True] + [False] * len(columns))
-
-
-def capped(cells: pl.DataFrame, most: int) -> pl.DataFrame:
-    """At most `most` cells, with the same totals.
+def capped(
+    parts: Iterable[pl.DataFrame], members: int, most: int, watch: Callable[[pl.DataFrame], object] = len
+) -> Capped:
+    """The parts' sums in at most `most` cells, with the same totals. `watch` sees each cell once, before the cap.
 
     The most shown stay whole. In the rest, the member with the most values becomes the tail, and then the next
     if need be, so that the members with few values keep their exact totals.
     """
-    if len(cells) <= most:
-        return ranked(cells)
-    cells = ranked(cells)
-    whole, rest = cells.head(most * 4 // 5), cells.slice(most * 4 // 5)
-    for column in sorted(values_in(cells), key=lambda column: -cells[column].n_unique()):
-        if len(whole) + len(rest) > most:
-            rest = summed(rest.with_columns(pl.lit(TAIL_NAME).alias(column)))
-    return ranked(summed(pl.concat([whole, rest])))
+    seen = {column: np.zeros(SEEN_BITS, bool) for column in value_columns(members)}
+
+    def noted(part: pl.DataFrame) -> pl.DataFrame:
+        for column, bits in seen.items():
+            bits[part[column].hash().to_numpy() % SEEN_BITS] = True
+        return part
+
+    whole = rest = pl.DataFrame(schema=dict.fromkeys(seen, pl.String) | dict.fromkeys(COUNTS, pl.Int64))
+    distinct, tails = 0, list[str]()
+    for shard in shards_of(map(noted, parts)):
+        watch(shard)
+        whole, distinct = pl.concat([whole, shard]), distinct + len(shard)
+        if distinct > most:
+            whole, others = leading(whole, most * 4 // 5)
+            rest = pl.concat([rest, others])
+            rest = _pooled(rest, tails) if tails else rest
+            while len(whole) + len(rest) > most:
+                left = (column for column in seen if column not in tails)
+                tails.append(max(left, key=lambda column: np.count_nonzero(seen[column])))
+                rest = _pooled(rest, tails)
+    return Capped(ranked(summed(whole, rest)), distinct)
+
+
+def _pooled(cells: pl.DataFrame, tails: Sequence[str]) -> pl.DataFrame:
+    return summed(cells.with_columns(**dict.fromkeys(tails, pl.lit(TAIL_NAME))))

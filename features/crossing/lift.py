@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from clickcross.features.crossing.cells import ranked, summed, values_in
+from clickcross.features.merging import keys_in, ranked, summed
 
 # Of a 95% interval.
 Z = 1.96
@@ -38,7 +38,7 @@ def _additive_rates(cells: pl.DataFrame, impressions: np.ndarray, clicks: np.nda
     """By a logistic regression with one weight for each member's value, fitted one member at a time."""
     overall = (clicks.sum() + 0.5) / (impressions.sum() + 1)
     logits = np.full(len(cells), np.log(overall / (1 - overall)))
-    members = [cells[column].rank("dense").to_numpy() for column in values_in(cells)]
+    members = [cells[column].rank("dense").to_numpy() for column in keys_in(cells)]
     effects = [np.zeros(codes.max(initial=0) + 1) for codes in members]
     for _ in range(SWEEPS):
         largest = 0.0
@@ -58,7 +58,7 @@ def _additive_rates(cells: pl.DataFrame, impressions: np.ndarray, clicks: np.nda
 
 
 def heat_map(cells: pl.DataFrame, min_support: int) -> HeatMap:
-    first, second = values_in(cells)[:2]
+    first, second = keys_in(cells)[:2]
     pairs = ranked(summed(cells.select(first, second, "impressions", "clicks")))
     rows, columns = (
         sorted(most_shown(pairs, column, HEAT_MAP_SIDE), key=_natural) for column in (first, second)

@@ -7,8 +7,8 @@ from itertools import combinations
 import numpy as np
 import polars as pl
 
-from clickcross.features.crossing.cells import values_in
 from clickcross.features.crossing.lift import Z, most_shown
+from clickcross.features.merging import keys_in
 
 VALUES_COMPARED = 12
 # The share of the groups, by their weight in the comparison, that must go against the pooled result.
@@ -39,7 +39,7 @@ class Reversal:
 
 def reversals(cells: pl.DataFrame, members: Sequence[str], min_support: int) -> list[Reversal]:
     """Only those where the groups' mix, and not chance, moves the comparison by a standard error or more."""
-    columns, found = values_in(cells), []
+    columns, found = keys_in(cells), []
     for at, column in enumerate(columns):
         others, values = (
             [name for name in columns if name != column],
