@@ -194,6 +194,25 @@ class Comparisons:
                 f"scoring {rows} raw record{'s' * (rows > 1)}", ours, "DeepCTR's forward pass", peer, target
             )
 
+    def gpu(self, device: str = "cuda") -> Iterator[Line]:
+        if device == "cuda" and not measure("ours.has_gpu"):
+            yield Line("`wide_deep` on a GPU", "there is none", "", None, None)
+            return
+        for batch in (BATCH, 16 * BATCH):
+            # Several passes, so that starting the device counts for little.
+            ours = self._trained(
+                "wide_deep", f"train.device={device}", f"train.batch_size={batch}", "train.epochs=4"
+            )
+            work, steps = f"`wide_deep` on {device}, batches of {batch:,}", self.rows // 8 // batch
+            plain, cast = (
+                measure("deepctr.train", "wide_deep", ours["bundle"], bf16, steps)["rows_per_second"]
+                for bf16 in (False, True)
+            )
+            line = rated(work, ours["rows_per_second"], "DeepCTR", plain, 10)
+            yield line._replace(peer=f"{line.peer}; under autocast {cast:,.0f}")
+            peer = measure("one_table.train", ours["bundle"], steps)
+            yield rated("the same", ours["rows_per_second"], "one `nn.Embedding`", peer, 2)
+
     def commands(self) -> Iterator[Line]:
         self._trained("lr")
         for arguments, limit in ((["--help"], 0.5), (["status", "-c", self._models], 2)):

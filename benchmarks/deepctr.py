@@ -19,7 +19,11 @@ from clickcross.jobs import Scorer
 
 
 def _build(
-    name: str, sizes: dict[str, int], hidden: Sequence[int] = (400, 400, 400), bf16: bool = False
+    name: str,
+    sizes: dict[str, int],
+    hidden: Sequence[int] = (400, 400, 400),
+    bf16: bool = False,
+    device: str = "cpu",
 ) -> Any:
     # Importing the package would ask the network for its newest version.
     sys.modules["deepctr_torch.utils"] = SimpleNamespace(check_version=lambda version: None)
@@ -28,7 +32,7 @@ def _build(
 
     wide = [SparseFeat(field, size, 16) for field, size in sizes.items()]
     deep = [field for field in wide if "_x_" not in field.name]
-    sized = {"dnn_hidden_units": hidden}
+    sized = {"dnn_hidden_units": hidden, "device": device}
     model = {
         "lr": lambda: models.WDL(wide, []),
         "fm": lambda: models.DeepFM(wide, deep, dnn_hidden_units=()),
@@ -60,9 +64,11 @@ def encoded(bundle: Path) -> tuple[Scorer, dict[str, np.ndarray], np.ndarray, np
 def train(
     name: str, bundle: Path, bf16: bool = False, steps: int | None = None, l2: bool = True
 ) -> dict[str, object]:
-    """On our bundle's sizes, batch and holdout. With `steps`, it is only timed, after two to warm up."""
+    """On our bundle's sizes, batch, holdout and device. With `steps`, it is only timed, after two to warm up."""
     ours, ids, labels, held_out = encoded(bundle)
-    model = _build(name, ours.encoding.sizes, ours.manifest.config["model"]["hidden"], bf16)
+    model = _build(
+        name, ours.encoding.sizes, ours.manifest.config["model"]["hidden"], bf16, ours.manifest.outcome.device
+    )
     if not l2:
         model.regularization_weight.clear()
     batch_size, rows = ours.manifest.outcome.batch_size, np.flatnonzero(~held_out)
@@ -115,7 +121,7 @@ def matrix_rates() -> list[float]:
 
 def _in_bf16(forward: torch.nn.Module) -> object:
     def wrapped(x: torch.Tensor) -> torch.Tensor:
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16):
             return forward(x).float()
 
     return wrapped
