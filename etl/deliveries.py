@@ -89,6 +89,8 @@ class Delivery(Receipt):
     # The version of each side table that it was joined with, and the commit that it came with.
     tables: dict[str, str] = {}
     sequence: int = 0
+    # A bit for each of `Deliveries.columns`, from the lowest: whether the file typed it as numbers.
+    typed: int = 0
     # Whether rows that made some of its own duplicates may have gone since.
     orphaned: bool = False
 

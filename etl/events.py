@@ -1,11 +1,12 @@
 """A pinned version of the `events` table, as the later stages see it."""
 
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import date
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
 from math import ceil
+from operator import and_, or_
 from pathlib import Path
 from typing import NamedTuple
 from uuid import uuid4
@@ -18,7 +19,17 @@ from clickcross.etl import spark
 from clickcross.etl.deliveries import NO_ROWS, Day, Deliveries
 from clickcross.etl.warehouse import Warehouse
 from clickcross.features.arrow_files import write_parquet
-from clickcross.features.columns import LABEL, ORDER, STAMPS, TIME, WEIGHT, require_column, stored_name
+from clickcross.features.columns import (
+    LABEL,
+    ORDER,
+    STAMPS,
+    TIME,
+    WEIGHT,
+    find_column,
+    name_key,
+    require_column,
+    stored_name,
+)
 from clickcross.features.errors import ClickcrossError, InputError
 from clickcross.features.order import ALL_ORDERS, NEWEST, span_of, time_of
 from clickcross.features.rowgroups import RowGroup, row_groups
@@ -59,9 +70,9 @@ def read_raw(
 ) -> tuple[Raw, np.ndarray]:
     """A row group's raw rows and labels. `columns` has the name in `events` of each column to read."""
     read = group.read([LABEL, TIME] if timed else [LABEL], list(columns.values()), orders)
-    return Raw({name: read[stored] for name, stored in columns.items()}, read.get(TIME)), read[
-        LABEL
-    ].to_numpy()
+    typed = [name for name, stored in columns.items() if name_key(stored) in group.typed]
+    raw = Raw({name: read[stored] for name, stored in columns.items()}, read.get(TIME), typed=typed)
+    return raw, read[LABEL].to_numpy()
 
 
 class Events:
@@ -133,15 +144,30 @@ class Events:
         return {column: stored_name(require_column(column, known, "the logs")) for column in columns}
 
     def row_groups(self, days: Iterable[str]) -> dict[str, list[RowGroup]]:
-        groups = {day: row_groups(paths) for day, paths in self._snapshot.paths(days).items()}
-        for day, of_day in groups.items():
-            found = sum(group.rows for group in of_day)
+        groups = {}
+        for day, paths in self._snapshot.paths(days).items():
+            typed = tuple(name_key(stored_name(name)) for name in self._typed(day, and_))
+            groups[day] = [group._replace(typed=typed) for group in row_groups(paths)]
+            found = sum(group.rows for group in groups[day])
             if found != self.days[day].rows:
                 raise ClickcrossError(
                     f"`events` has {found:,} rows for {day}, but ingest wrote {self.days[day].rows:,}: "
                     "something else has changed the table. Restore it, or ingest into a new warehouse."
                 )
         return groups
+
+    def require_one_mark(self, day: str, columns: Iterable[str]) -> None:
+        """For columns that are read with a decimal comma, where a typed 1.234 would be taken for 1234."""
+        mixed = set(self._typed(day, or_)) - set(self._typed(day, and_))
+        for column in filter(None, (find_column(column, mixed) for column in columns)):
+            raise InputError(
+                f"The column {column!r} has decimal: ',', but of the files of {day} some hold it as text and others as "
+                "numbers, so 1.234 is ambiguous. Deliver that day in one form."
+            )
+
+    def _typed(self, day: str, joined: Callable[[int, int], int]) -> list[str]:
+        bits = reduce(joined, (self.deliveries.files[name].typed for name in self.days[day].files))
+        return [name for at, name in enumerate(self.deliveries.columns) if bits >> at & 1]
 
     def days_from(self, days: Iterable[str], order: int) -> list[str]:
         return [day for day in days if self.days[day].total.newest_order >= order]
@@ -200,7 +226,7 @@ def _copy_rows(folder: Path, columns: Sequence[str], orders: range, group: RowGr
     write_parquet(
         path, pa.table(group.read([*STAMPS, *dict.fromkeys(map(stored_name, columns))], orders=orders))
     )
-    return row_groups([path])
+    return [copy._replace(typed=group.typed) for copy in row_groups([path])]
 
 
 def _labelled(day: str, group: RowGroup, columns: Sequence[str], orders: range) -> Labelled:

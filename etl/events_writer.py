@@ -10,7 +10,7 @@ from clickcross.etl.event_files import rewritten
 from clickcross.etl.ingest_plan import DueFile, logs_of, merged_columns
 from clickcross.etl.ingest_task import REJECT_SCHEMA, IngestJob, Piece, events_schema
 from clickcross.etl.warehouse import Warehouse
-from clickcross.features.columns import find_column
+from clickcross.features.columns import find_column, name_key
 from clickcross.features.errors import ClickcrossError
 from clickcross.features.source import Source
 from clickcross.features.values import text_type
@@ -44,9 +44,12 @@ def write_events(
     emptied = {day for name in [*drop, *changed] if name in held.files for day in held.files[name].days}
     for delivery in after.files.values():
         delivery.orphaned |= not emptied.isdisjoint(delivery.duplicates)
-    after.files |= {
-        one.file.name: one.delivery.model_copy(update={"sequence": after.sequence}, deep=True) for one in due
-    }
+    bits = {name_key(name): 1 << at for at, name in enumerate(after.columns)}
+    for one in due:
+        typed = sum(bits[name_key(name)] for log in logs_of([one]) for name in log.typed)
+        after.files[one.file.name] = one.delivery.model_copy(
+            update={"sequence": after.sequence, "typed": typed}, deep=True
+        )
     after.retracted = {name: was for name, was in after.retracted.items() if name not in after.files}
 
     events = warehouse.events

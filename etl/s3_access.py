@@ -8,7 +8,8 @@ from clickcross.features.errors import InputError
 from clickcross.features.files import is_remote, store_of
 
 # botocore's names for the sources of keys that deltalake finds, and renews, by itself.
-FOUND_ALONE = {"env", "iam-role", "container-role", "assume-role-with-web-identity"}
+FOUND_ALONE = {"env", "iam-role", "container-role"}
+AMAZONS_OWN = r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com"
 
 
 def storage_options(path: Path) -> dict[str, str]:
@@ -19,10 +20,11 @@ def storage_options(path: Path) -> dict[str, str]:
     store = store_of(path)
     endpoint = store.s3.meta.endpoint_url
     options = {"aws_region": os.environ.get("AWS_REGION") or store.session.get_config_variable("region")}
-    if not endpoint.endswith(".amazonaws.com"):
+    if not re.fullmatch(AMAZONS_OWN, endpoint):
         options |= {"aws_endpoint_url": endpoint, "allow_http": "true"}
     source = sync(store.loop, store.session.get_credentials)
-    if source and source.method not in FOUND_ALONE:
+    by_token = {"assume-role-with-web-identity"} if "AWS_WEB_IDENTITY_TOKEN_FILE" in os.environ else set()
+    if source and source.method not in FOUND_ALONE | by_token:
         keys = sync(store.loop, source.get_frozen_credentials)
         options |= {
             "aws_access_key_id": keys.access_key,

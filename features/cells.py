@@ -4,16 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
+from operator import itemgetter
 from types import NoneType
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from clickcross.features.columns import name_key, require_column
 from clickcross.features.errors import InputError
 from clickcross.features.values import NO_TEXTS, as_json, as_text
 
 SCALARS = {str, int, float, bool}
+# What Arrow raises for cells that it cannot take.
+UNFIT = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
 
 
 class Cells(Mapping[str, pa.Array]):
@@ -40,10 +44,39 @@ class Cells(Mapping[str, pa.Array]):
             cells += self.lists[name]
         if type(cells[0]) is str:
             # Arrow refuses any other cell as text, so the usual case needs no look at their types.
-            with suppress(pa.ArrowException):
+            with suppress(*UNFIT):
                 return column_of(pa.array(cells, NO_TEXTS.type))
         kinds = _kinds_of(cells)
         return _column_of_cells(cells, kinds) if kinds <= SCALARS else None
+
+
+def cells_of_records(records: Sequence[Any], names: Sequence[str]) -> list[list[Any]]:
+    """A list for each name. A record may spell a name in its own way, or lack one that another has."""
+    if set(map(type, records)) <= {dict}:
+        with suppress(KeyError):
+            return _cells_as_spelled(records, names)
+    keyed, keys = [], dict[Any, str]()
+    for record in records:
+        if not hasattr(own := record.asDict() if hasattr(record, "asDict") else record, "items"):
+            raise InputError(f"A record to score must map names to values, not be {record!r}.")
+        keyed.append(
+            {keys.get(key) or keys.setdefault(key, name_key(str(key))): cell for key, cell in own.items()}
+        )
+    spelled = list(map(str, keys))
+    wanted = [name_key(require_column(name, spelled, "the rows to score")) for name in names]
+    return [[record.get(key) for record in keyed] for key in wanted]
+
+
+def _cells_as_spelled(records: Sequence[dict[Any, Any]], names: Sequence[str]) -> list[list[Any]]:
+    if len(records) > 1:
+        # Records from one parser share their keys, and a dict finds the very same object soonest.
+        own = {key: key for key in records[0]}
+        names = [own[name] for name in names]
+    # With one name, itemgetter would give no tuple.
+    getter, cells = itemgetter(*names, names[0]), []
+    for record in records:
+        cells += getter(record)
+    return [cells[at :: len(names) + 1] for at in range(len(names))]
 
 
 def column_of(values: Any) -> pa.Array:
@@ -82,16 +115,17 @@ def _column_of_cells(cells: Sequence[Any], kinds: set[type]) -> pa.Array:
         try:
             column = pa.array(cells, kind, from_pandas=kinds != {int})
             return column if isinstance(column, pa.Array) else column_of(column)
-        except (pa.ArrowException, OverflowError):
+        except UNFIT:
             pass
     if kinds <= {str, int}:
-        # Arrow has no integers beyond 64 bits.
-        return pa.array([cell if cell is None else str(cell) for cell in cells], NO_TEXTS.type)
+        # Arrow has no integers beyond 64 bits. Half an emoji is read as it is in JSON Lines.
+        texts = [cell if cell is None else str(cell).encode(errors="replace") for cell in cells]
+        return column_of(pa.array(texts, NO_TEXTS.type))
     places = defaultdict[type, list[int]](list)
     for at, cell in enumerate(cells):
         places[type(cell)].append(at)
-    texts = [_alike_as_text([cells[at] for at in own]) for own in places.values()]
-    return pa.concat_arrays(texts).take(np.argsort(list(chain(*places.values()))))
+    parts = [_alike_as_text([cells[at] for at in own]) for own in places.values()]
+    return pa.concat_arrays(parts).take(np.argsort(list(chain(*places.values()))))
 
 
 def _alike_as_text(cells: Sequence[Any]) -> pa.Array:
@@ -99,5 +133,10 @@ def _alike_as_text(cells: Sequence[Any]) -> pa.Array:
         return pa.array(list(map(as_json, cells)))
     if _kinds_of(cells) <= SCALARS:
         return as_text(column_of(cells))
-    # Decimals of different scales, or times in different zones, would be brought to one.
-    return pa.concat_arrays([as_text(pa.array([cell], from_pandas=True)) for cell in cells])
+    try:
+        # One by one, or decimals of different scales, and times in different zones, would be brought to one.
+        return pa.concat_arrays([as_text(pa.array([cell], from_pandas=True)) for cell in cells])
+    except UNFIT:
+        raise InputError(
+            f"A value to score must be text, a number, a time or a list, not {cells[0]!r}."
+        ) from None

@@ -24,6 +24,8 @@ class RowGroup(NamedTuple):
     lowest_order: int
     highest_order: int
     bytes: int
+    # In `events`, the columns that its source files typed as numbers.
+    typed: tuple[str, ...] = ()
 
     def read(
         self, columns: Sequence[str], coded: Sequence[str] = (), orders: range = ALL_ORDERS

@@ -1,6 +1,6 @@
 """Some raw rows, and the values that a spec's features read from them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 from clickcross.features.cells import Cells
 from clickcross.features.errors import InputError
 from clickcross.features.quantities import Mark, parse_numbers
-from clickcross.features.values import Values
+from clickcross.features.values import Values, is_number
 
 if TYPE_CHECKING:
     from clickcross.features.spec import Spec
@@ -24,6 +24,8 @@ class Raw(NamedTuple):
     times: pa.Array | None = None
     # For each history feature, what was known before these rows.
     history: Mapping[str, "TrackRecord"] = {}
+    # The columns whose texts were typed numbers in their file, and so have a decimal point whatever a feature says.
+    typed: Collection[str] = ()
 
     @property
     def rows(self) -> int:
@@ -35,7 +37,7 @@ class Raw(NamedTuple):
             return column[rows] if isinstance(rows, slice) else column.take(rows)
 
         columns = {name: part(column) for name, column in self.columns.items()}
-        return Raw(columns, None if self.times is None else part(self.times), self.history)
+        return self._replace(columns=columns, times=None if self.times is None else part(self.times))
 
 
 class Rows:
@@ -57,9 +59,9 @@ class Rows:
         return Values.of(column)
 
     def numbers(self, name: str, decimal: Mark | None) -> Values:
-        texts = self.texts(name)
+        texts, typed = self.texts(name), name in self.raw.typed or is_number(self.raw.columns[name].type)
         try:
-            numbers, unreadable = parse_numbers(texts.distinct, decimal)
+            numbers, unreadable = parse_numbers(texts.distinct, None if typed else decimal)
         except InputError as error:
             raise InputError(f"In column {name!r}, {error}") from None
         if unreadable.any():

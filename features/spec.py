@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 from clickcross.features.columns import first_repeat
 from clickcross.features.errors import suggestion
 from clickcross.features.fingerprint import fingerprint
-from clickcross.features.kinds import KINDS, Feature, History, Time
+from clickcross.features.kinds import KINDS, Bucket, Feature, History, Time
 from clickcross.features.kinds.base import Shape
 from clickcross.features.settings import Settings
 
@@ -75,6 +75,12 @@ class Definitions(Settings):
     def columns(self) -> list[str]:
         """The source columns that the features read."""
         return list(dict.fromkeys(column for name in self.features for column in self.columns_of(name)))
+
+    @property
+    def comma_columns(self) -> list[str]:
+        """Those that are read as numbers with a decimal comma."""
+        own = (name for name, one in self.features.items() if isinstance(one, Bucket) and one.decimal == ",")
+        return [column for name in own for column in self.columns_of(name)]
 
     def members_of(self, field: str) -> Sequence[str]:
         return self.crosses[field].of if field in self.crosses else self.features[field].members(self.crosses)

@@ -12,8 +12,6 @@ from clickcross.features import ragged
 BOOLEANS = ["True", "TRUE", "False", "FALSE"]
 VISIBLE = bytes(range(ord("!"), ord("~") + 1))
 NO_TEXTS = pa.array([], pa.string())
-# Beside decimal commas it would mean thousands, so a typed number of this form is written with one more zero.
-LIKE_THOUSANDS = r"-?[1-9]\d{0,2}\.\d{3}"
 EMPTY, NO_TEXT = pa.scalar(""), pa.scalar(None, pa.string())
 
 
@@ -57,8 +55,8 @@ def as_text(column: pa.Array) -> pa.Array:
         return as_text(column.dictionary_decode())
     if isinstance(kind, pa.BaseExtensionType):
         return as_text(column.storage)
-    if is_fractional(kind):
-        return pc.replace_substring_regex(numbers_as_text(column), f"^({LIKE_THOUSANDS})$", r"\10")
+    if pa.types.is_floating(kind):
+        return _floats_as_text(column)
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind):
         return pa.array(
             [None if raw is None else _bytes_as_text(raw) for raw in column.tolist()], pa.string()
@@ -95,14 +93,13 @@ def text_type(kind: pa.DataType) -> pa.DataType:
     return pa.list_(text_type(kind.value_type)) if is_list(kind) else pa.string()
 
 
-def is_fractional(kind: pa.DataType) -> bool:
-    return pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+def is_number(kind: pa.DataType) -> bool:
+    if pa.types.is_dictionary(kind):
+        return is_number(kind.value_type)
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
-def numbers_as_text(column: pa.Array) -> pa.Array:
-    """Floats in their shortest spelling, and decimals with all their places."""
-    if not pa.types.is_floating(column.type):
-        return column.cast(pa.string())
+def _floats_as_text(column: pa.Array) -> pa.Array:
     # Arrow would spell the id 10000000000 as 1e+10.
     numbers = column.to_numpy(zero_copy_only=False).astype(np.float64)
     whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < 2.0**63)
@@ -132,11 +129,11 @@ def respelled_ids(texts: pa.Array) -> pa.Array:
     raw = bytes_of(texts)
     ids = pc.utf8_trim_whitespace(texts) if raw.translate(None, VISIBLE) else texts
     if b"." in raw or b"," in raw:
-        ids = pc.replace_substring_regex(ids, rf"^(?:(-?\d+)(?:\.0+|,00?)|({LIKE_THOUSANDS})0)$", r"\1\2")
+        ids = pc.replace_substring_regex(ids, r"^(-?\d+)(?:\.0+|,00?)$", r"\1")
     if b"." in raw and b"E" in raw:
         # As Java writes a whole double from ten million up.
         doubles = pc.if_else(pc.match_substring_regex(ids, r"^-?\d\.\d+E(\d|1[0-5])$"), ids, None)
-        ids = pc.coalesce(numbers_as_text(doubles.cast(pa.float64())), ids)
+        ids = pc.coalesce(as_text(doubles.cast(pa.float64())), ids)
     if b"," in raw:
         grouped = pc.match_substring_regex(ids, r"^-?[1-9]\d{0,2}(,\d{3})+$")
         ids = pc.if_else(grouped, pc.replace_substring(ids, ",", ""), ids)

@@ -19,7 +19,7 @@ from clickcross.features.formats import open_log
 from clickcross.features.formats.base import COMPRESSIONS, LogFile, OnMalformed
 from clickcross.features.formats.folders import folder_values
 from clickcross.features.labels import SPELLINGS
-from clickcross.features.values import as_text, canonical_ids, is_fractional, numbers_as_text
+from clickcross.features.values import as_text, canonical_ids
 from clickcross.jobs.config import ConfigLike, load_config
 from clickcross.train.bundle import MANIFEST_FILE
 from clickcross.train.preparer import Problems
@@ -58,10 +58,10 @@ def score(
         log = _open(file, scorer)
         if find_column(SCORE, log.columns):
             raise InputError(f"{file} has a column {SCORE!r} already.")
-        problems = Problems()
+        problems, typed = Problems(), [name for name in scorer.columns if find_column(name, log.typed)]
         with _writer(out, log.schema.append(pa.field(SCORE, pa.float32()))) as write:
             for batch in log.batches(on_malformed=_refusal(file)):
-                predicted = scorer.logits(scorer.raw(batch), problems).sigmoid().numpy()
+                predicted = scorer.logits(scorer.raw(batch)._replace(typed=typed), problems).sigmoid().numpy()
                 write(batch.append_column(SCORE, pa.array(predicted)))
                 progress.report("Scoring", problems.rows, 0)
             problems.require_few(str(file))
@@ -139,12 +139,8 @@ def _writer(out: Path, schema: pa.Schema) -> Iterator[Callable[[pa.RecordBatch],
         with pa.output_stream(str(draft), compression=compression) as stream:
 
             def write(batch: pa.RecordBatch, header: bool = False) -> None:
-                texts = pl.DataFrame(pa.table(list(map(_spelled, batch.columns)), schema.names))
+                texts = pl.DataFrame(pa.table([as_text(column) for column in batch.columns], schema.names))
                 stream.write(texts.write_csv(separator=SEPARATORS[suffix], include_header=header).encode())
 
             write(pa.RecordBatch.from_pylist([], schema), header=True)
             yield write
-
-
-def _spelled(column: pa.Array) -> pa.Array:
-    return numbers_as_text(column) if is_fractional(column.type) else as_text(column)

@@ -145,7 +145,7 @@ def test_cin_equals_its_loops_and_with_chosen_weights_gives_hofms_terms():
 def test_deep_crossing_stacks_residual_units():
     model, e = build("deep_crossing"), embeddings()
     x = e.flatten(1)
-    for (first,), second in model.units:
+    for (first, _), second in model.units:
         x = (second(first(x).relu()) + x).relu()
     assert_close(model(e), x @ model.logit.weight[0])
 

@@ -7,7 +7,6 @@ import unicodedata
 from bisect import bisect_right
 from collections import Counter
 from datetime import UTC, datetime, timedelta
-from decimal import Decimal
 from itertools import product
 from statistics import fmean, pstdev
 from zoneinfo import ZoneInfo
@@ -24,7 +23,6 @@ from clickcross.features.errors import InputError
 from clickcross.features.kinds import KINDS
 from clickcross.features.quantities import parse_numbers
 from clickcross.features.spec import Spec
-from clickcross.features.values import as_text
 
 NAN, INF = float("nan"), float("inf")
 LIST, WEIGHTED = {"type": "id", "multi": True}, {"type": "id", "separator": "|", "weight_separator": ":"}
@@ -251,14 +249,14 @@ def test_spellings_of_numbers(texts, decimal):
     assert one(PLAIN | {"decimal": decimal}, texts) == [1234.5, -0.25, 1000]
 
 
-@pytest.mark.parametrize("decimal", [None, ".", ","])
-@pytest.mark.parametrize("neighbour", ["7", "NA", "2,5", "1,234.5"])
-def test_a_typed_number_reads_back_beside_any_text(decimal, neighbour):
+@pytest.mark.parametrize("neighbour", ["7", "NA", "$5", "1,234.5"])
+def test_a_number_as_programs_write_it_reads_back_beside_any_text(neighbour):
     rng = random.Random(0)
-    numbers = [float(f"{rng.uniform(-9, 9):.{rng.randrange(5)}f}e{rng.randint(-9, 22)}") for _ in range(3000)]
-    for typed in (pa.array(numbers), pa.array([Decimal("1.234"), Decimal("-12.500"), Decimal("1.000")])):
-        read, _ = parse_numbers(pa.concat_arrays([as_text(typed), pa.array([neighbour])]), decimal)
-        assert read[:-1].tolist() == list(map(float, typed.tolist()))
+    texts = [
+        f"{rng.uniform(-9, 9) * 10 ** rng.randint(-9, 9):.{rng.randrange(5)}{rng.choice('efgE')}}"
+        for _ in range(3000)
+    ]
+    assert parse_numbers(pa.array([*texts, neighbour]))[0][:-1].tolist() == list(map(float, texts))
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,6 @@ def test_grouping_equals_a_naive_oracle(seed):
         ("7", [[7], [7.0], ["7.0"], [" 7 "], [Decimal("7.00")], [b"7"], pd.Series([7], dtype="category")]),
         ("10000000000", [[10**10], [1e10], ["10000000000.0"], ["1.0E10"], ["10,000,000,000"]]),
         (str(2**70), [[2**70]]),
-        ("1.234", [[1.234], [Decimal("1.234")]]),
         ("true", [[True], ["True"], ["TRUE"]]),
     ],
 )
@@ -71,7 +70,21 @@ def test_an_id_is_the_same_however_it_is_typed(stored, spellings):
 
 
 def test_ids_that_only_look_alike_stay_apart():
-    values = ["7", "007", "1.1", "1.10", "a", "A", "null", "NA", str(2**70), str(2**70 + 1), None]
+    values = [
+        "7",
+        "007",
+        "1.1",
+        "1.10",
+        "1.101",
+        "1.1010",
+        "a",
+        "A",
+        "null",
+        "NA",
+        str(2**70),
+        str(2**70 + 1),
+        None,
+    ]
     assert len(set(ids(fit_one({"type": "id", "min_count": 1}, values), values))) == len(values)
 
 

@@ -1,8 +1,10 @@
 import shutil
+from collections import defaultdict
 
 import numpy as np
 import polars as pl
 import pytest
+from pyspark.sql import Row
 from support import Project, clickcross, logs_of
 
 from clickcross import jobs
@@ -41,6 +43,22 @@ def test_every_form_of_rows_scores_alike(bundle, expected):
     assert scorer.predict(ROWS.to_dicts()[:1]) == pytest.approx(expected[:1])
     assert len(scorer.predict([])) == 0
     assert len(set(expected)) > 40
+
+
+def test_each_record_may_spell_the_names_in_its_own_way(bundle, expected):
+    spellings = [
+        lambda record: record,
+        lambda record: {name.upper(): cell for name, cell in record.items()},
+        lambda record: defaultdict(str, {name.title(): cell for name, cell in record.items()}),
+        lambda record: Row(**{name.upper(): cell for name, cell in record.items()}),
+    ]
+    scorer, records = Scorer(bundle), [spellings[at % 4](one) for at, one in enumerate(ROWS.to_dicts())]
+    np.testing.assert_array_equal(scorer.predict(records), expected)
+    assert [scorer.predict([one])[0] for one in records[:4]] == pytest.approx(expected[:4])
+    assert scorer.predict([records[0] | {"slot": "\ud83d"}]) == scorer.predict([records[0] | {"slot": "?"}])
+    for bad, cause in [(None, "must map names"), (records[0] | {"slot": object()}, "must be text")]:
+        with pytest.raises(InputError, match=cause):
+            scorer.predict([records[0], bad])
 
 
 def test_a_row_with_every_value_missing_keeps_its_place(bundle, expected, tmp_path):

@@ -117,3 +117,16 @@ def test_typed_numbers_keep_their_value_among_decimal_commas(tmp_path):
     jobs.features(project.config)
     prices = dict(project.table("features").select("_file", "price").unique().rows())
     assert prices == pytest.approx({"logs/a.csv": 1234, "logs/b.parquet": 1.234, "logs/c.jsonl": 1.234})
+
+    scorer = jobs.Scorer(jobs.train(project.config).path)
+    jobs.score(tmp_path / "logs/c.jsonl", tmp_path / "out.parquet", model=scorer.folder)
+    typed, text = (scorer.predict([{"price": price}])[0] for price in (1.234, "1.234"))
+    assert pl.read_parquet(tmp_path / "out.parquet").select("price", "p_click").row(0) == (
+        "1.234",
+        pytest.approx(typed),
+    )
+    assert typed != pytest.approx(text)
+
+    project.deliver("d.parquet", rows[0].head(9).with_columns(price=1.234))
+    with pytest.raises(jobs.InputError, match=f"'price'.*{day(0)} some hold it as text"):
+        jobs.run(project.config)

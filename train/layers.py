@@ -1,7 +1,7 @@
 """What the models share."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -84,13 +84,14 @@ def pack_for_inference(network: nn.Module) -> None:
 class Mlp(nn.Sequential):
     """[rows, inputs] -> [rows, hidden[-1]], with a ReLU after every layer."""
 
-    def __init__(self, inputs: int, hidden: Sequence[int], last_relu: bool = True) -> None:
-        super().__init__(*(Linear(*sizes) for sizes in pairwise([inputs, *hidden])))
-        self._relus = len(hidden) - (not last_relu)
+    def __init__(self, inputs: int, hidden: Sequence[int]) -> None:
+        layers = ((Linear(*sizes), nn.ReLU()) for sizes in pairwise([inputs, *hidden]))
+        super().__init__(*(module for layer in layers for module in layer))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        for at, layer in enumerate(self):
-            x = layer(x, at < self._relus)
+        # Each layer applies the ReLU that follows it, in the same pass where it can.
+        for layer in islice(self, 0, None, 2):
+            x = layer(x, relu=True)
         return x
 
 

@@ -1,9 +1,8 @@
 """From a caller's rows to a bundle's encoded fields. It needs no torch, so it also feeds an exported model."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import date, timedelta
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from safetensors import SafetensorError
 
-from clickcross.features.cells import Cells, column_of
+from clickcross.features.cells import Cells, cells_of_records, column_of
 from clickcross.features.columns import name_key, require_column
 from clickcross.features.counting import require_few_unreadable
 from clickcross.features.encoding import Encoded, Encoding
@@ -96,14 +95,7 @@ class Preparer:
     def _cells(self, rows: Rows) -> list[Any]:
         """Each of `columns`."""
         if isinstance(rows, Sequence | Iterator):
-            rows = list(rows)
-            if rows and not hasattr(rows[0], "keys") and not hasattr(rows[0], "asDict"):
-                raise InputError(f"A record to score must map names to values, not be {rows[0]!r}.")
-            # Usually every record spells each name as the model does.
-            with suppress(KeyError):
-                return _columns_of(rows, self.columns)
-            keys = dict.fromkeys(key for record in rows for key in record)
-            rows = {key: [record.get(key) for record in rows] for key in keys}
+            return cells_of_records(list(rows), self.columns)
         names = rows if isinstance(rows, Mapping) else getattr(rows, "column_names", None) or rows.columns
         spelled = {name_key(str(name)): name for name in names}
         for name in self.columns:
@@ -135,18 +127,6 @@ class Preparer:
                 f"would be scored with its own outcome. It scores rows from {self._counted_until + timedelta(1)} on."
             )
         return times.to_arrow()
-
-
-def _columns_of(records: Sequence[Any], names: Sequence[str]) -> list[list[Any]]:
-    if len(records) > 1 and isinstance(records[0], dict):
-        # Records from one parser share their keys, and a dict finds the very same object soonest.
-        own = {key: key for key in records[0]}
-        names = [own[name] for name in names]
-    # With one name, itemgetter would give no tuple.
-    getter, cells = itemgetter(*names, names[0]), []
-    for record in records:
-        cells += getter(record)
-    return [cells[at :: len(names) + 1] for at in range(len(names))]
 
 
 @contextmanager

@@ -238,7 +238,7 @@ def _scatter_lane(rows: np.ndarray, grads: np.ndarray, sums: np.ndarray, first: 
 
 @kernel
 def _sweep(all_sums: np.ndarray, distinct: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> None:
-    """Moves the sums that are not zero to the lanes, in the order of their rows."""
+    """Moves the sums that are not zero to the lanes, in the order of their rows. The others pay their L2 later."""
     for lane in numba.prange(len(counts)):
         start, stop = len(all_sums) * lane // len(counts), len(all_sums) * (lane + 1) // len(counts)
         counts[lane] = _sweep_lane(all_sums[start:stop], start, distinct[lane], sums[lane].reshape(-1))

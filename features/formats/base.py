@@ -13,7 +13,7 @@ import pyarrow as pa
 from clickcross.features.arrow_files import opened
 from clickcross.features.columns import find_column, require_column
 from clickcross.features.errors import InputError
-from clickcross.features.values import as_json
+from clickcross.features.values import as_json, is_number
 
 BATCH_ROWS = 65_536
 MAX_LINE_BYTES = 8 << 20
@@ -49,6 +49,11 @@ class LogFile(ABC):
     @property
     def columns(self) -> list[str]:
         return list(self.schema.names)
+
+    @property
+    def typed(self) -> list[str]:
+        """The columns that hold numbers as numbers, not as text."""
+        return [field.name for field in self.stored if is_number(field.type)]
 
     @property
     def where(self) -> str:

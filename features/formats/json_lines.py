@@ -1,4 +1,4 @@
-"""JSON Lines. Numbers lose no digit, and a list or an object stays JSON text."""
+"""JSON Lines. Numbers keep their digits, and a list or an object stays JSON text."""
 
 import codecs
 import io
@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from clickcross.features.formats.base import (
     text_stream,
     too_long,
 )
-from clickcross.features.values import LIKE_THOUSANDS, as_json
+from clickcross.features.values import as_json
 
 SUFFIXES = {".json", ".jsonl", ".ndjson"}
 BATCH_BYTES = 16 << 20
@@ -36,11 +37,8 @@ class _Digits(str):
     """A number as it was written."""
 
 
-_like_thousands = re.compile(LIKE_THOUSANDS).fullmatch
 _decode = json.JSONDecoder(
-    parse_int=_Digits,
-    parse_float=lambda digits: _Digits(digits + "0" if _like_thousands(digits) else digits),
-    parse_constant=lambda name: None if name == "NaN" else name,
+    parse_int=_Digits, parse_float=_Digits, parse_constant=lambda name: None if name == "NaN" else name
 ).decode
 
 
@@ -49,6 +47,16 @@ class JsonLines(LogFile):
     encoding: str
     # For each column, the ways in which rows spell its key.
     spellings: list[list[str]]
+    # The keys that hold numbers.
+    numeric: set[str]
+
+    @property
+    def typed(self) -> list[str]:
+        return [
+            name
+            for name, keys in zip(self.stored.names, self.spellings, strict=True)
+            if self.numeric & {*keys}
+        ]
 
     @staticmethod
     def recognises(path: Path, head: bytes) -> bool:
@@ -58,7 +66,7 @@ class JsonLines(LogFile):
     @classmethod
     def open(cls, path: Path, encoding: str) -> "JsonLines":
         """Reads the whole file, since a key may first appear in its last line."""
-        keys, malformed = dict[str, Any](), list[str]()
+        keys, kinds, malformed = dict[str, Any](), dict[str, type](), list[str]()
 
         def note(text: str, reason: str) -> None:
             malformed[:] = malformed or [text]
@@ -66,6 +74,11 @@ class JsonLines(LogFile):
         for records in _records(path, encoding, note):
             for record in records:
                 keys |= record
+            # A key's first value that is there tells its type.
+            for key in keys.keys() - kinds.keys():
+                values = (record[key] for record in records if record.get(key) not in (None, ""))
+                for value in islice(values, 1):
+                    kinds[key] = type(value)
             if len(keys) > MAX_KEYS:
                 raise InputError(f"{path} has over {MAX_KEYS:,} different keys, which is the limit.")
         if malformed and not keys:
@@ -74,7 +87,8 @@ class JsonLines(LogFile):
         for key in keys:
             spellings.setdefault(name_key(key), []).append(key)
         schema = pa.schema([(spelled[0].strip(), pa.string()) for spelled in spellings.values()])
-        return cls(encoding, list(spellings.values()), path=path, stored=schema)
+        numeric = {key for key, kind in kinds.items() if kind is _Digits}
+        return cls(encoding, list(spellings.values()), numeric, path=path, stored=schema)
 
     def _batches(self, on_malformed: OnMalformed, part: Part | None) -> Iterator[pa.RecordBatch]:
         for records in _records(self.path, self.encoding, on_malformed):

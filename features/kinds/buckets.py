@@ -15,7 +15,7 @@ from clickcross.features.kinds.ranged import Ranged, bucket_ids, bucket_tokens, 
 from clickcross.features.lists import shared
 from clickcross.features.quantities import Mark, parse_numbers, plain_numbers
 from clickcross.features.rows import Rows
-from clickcross.features.values import Values, as_text, numbers_as_text
+from clickcross.features.values import Values, as_text
 
 SIGNIFICANT_DIGITS = 4
 POWERS = np.array([float(10**power) for power in range(301)])
@@ -79,7 +79,7 @@ class Bucket(Ranged):
                 bucket_ids(np.array(self.boundaries), numbers)
             ]
         snapped, codes = np.unique(numbers if self.boundaries else on_grid(numbers), return_inverse=True)
-        return replace(values, distinct=numbers_as_text(pa.array(snapped)), codes=codes[values.codes])
+        return replace(values, distinct=as_text(pa.array(snapped)), codes=codes[values.codes])
 
     def coarse_bins(self, values: pa.Array) -> np.ndarray:
         """By order of magnitude, so that a change of unit shows."""
@@ -96,7 +96,7 @@ class Bucket(Ranged):
             starts = _powers(numbers, self.buckets)
         else:
             starts = numbers[_quantile_starts(impressions, self.buckets)]
-        return numbers_as_text(pa.array(starts, pa.float64()))
+        return as_text(pa.array(starts, pa.float64()))
 
     def size(self, vocabulary: pa.Array) -> int:
         return len(vocabulary) + 2

@@ -13,7 +13,7 @@ from clickcross.features import ragged
 from clickcross.features.kinds.base import Encoder, Feature, Shape
 from clickcross.features.kinds.ranged import Ranged, bucket_ids, bucket_tokens
 from clickcross.features.rows import Rows
-from clickcross.features.values import Values, numbers_as_text
+from clickcross.features.values import Values, as_text
 
 if TYPE_CHECKING:
     from clickcross.features.spec import Cross
@@ -94,7 +94,7 @@ class History(Ranged):
         return 2
 
     def starts(self, vocabulary: pa.Array) -> pa.Array:
-        return numbers_as_text(pa.array(BOUNDARIES))
+        return as_text(pa.array(BOUNDARIES))
 
     def encoder(self, vocabulary: pa.Array) -> Encoder:
         return Encoder(

@@ -10,7 +10,7 @@ from pydantic import model_validator
 from clickcross.features.kinds.base import Encoder, Shape
 from clickcross.features.kinds.buckets import SIGNIFICANT_DIGITS, Bucket, finite_counts
 from clickcross.features.quantities import parse_numbers
-from clickcross.features.values import NO_TEXTS, numbers_as_text
+from clickcross.features.values import NO_TEXTS, as_text
 
 # In standard deviations. One wild value must not throw the weights off.
 LIMIT = 10
@@ -40,7 +40,7 @@ class Number(Bucket):
         deviation = np.sqrt(np.average((scaled - mean) ** 2, weights=impressions))
         # The counts cannot show a spread finer than their grid.
         deviation = max(deviation, abs(mean) * 10.0**-SIGNIFICANT_DIGITS) or 1.0
-        return pa.concat_arrays([numbers_as_text(pa.array([mean, deviation])), super().fit([counts])])
+        return pa.concat_arrays([as_text(pa.array([mean, deviation])), super().fit([counts])])
 
     def size(self, vocabulary: pa.Array) -> int:
         """A row that the number multiplies, and a row for missing."""

@@ -32,7 +32,9 @@ class Model(Crossing):
         order = sorted(range(len(field_names)), key=lambda at: field_names[at] not in first)
         self.register_buffer("order", torch.tensor(order), persistent=False)
         # With no ReLU at the end, so that a cosine can be negative.
-        self.towers = nn.ModuleList(Mlp(size * embedding_dim, hidden, last_relu=False) for size in self.sizes)
+        self.towers = nn.ModuleList(
+            nn.Sequential(*list(Mlp(size * embedding_dim, hidden))[:-1]) for size in self.sizes
+        )
         self.gain = nn.Parameter(torch.tensor(3.0))
 
     def forward(self, embedded: torch.Tensor) -> torch.Tensor:
