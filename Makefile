@@ -11,7 +11,7 @@ LAYOUT := pyproject.toml setup.py constraints.txt $(shell find dags etl features
 
 demo: java .venv/.core
 	$(BIN)/clickcross demo
-	@echo "To have clickcross on your PATH, first: source $(BIN)/activate"
+	@echo "Before those, put clickcross on your PATH: source $(BIN)/activate"
 
 airflow: java .venv/.dev
 	$(BIN)/python examples/local_airflow.py

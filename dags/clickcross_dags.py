@@ -87,11 +87,13 @@ def stage(arguments: list[str]) -> dict[str, Any]:
     return clickcross(*arguments, "--date", day_of(get_current_context()))
 
 
-@task(outlets=[CHAMPION])
+@task(inlets=[CHAMPION], outlets=[CHAMPION])
 def publish(result: Any) -> None:
     context = get_current_context()
     # The champion's id begins with its newest day. For an earlier day, a run builds tables only.
-    if not result["promoted"] or result["model_id"][:10] != result["features"]["days"][-1]:
+    is_current = result["promoted"] and result["model_id"][:10] == result["features"]["days"][-1]
+    last = context["inlet_events"][CHAMPION].ascending(False).limit(1)
+    if not is_current or any((event.extra or {}).get("model_id") == result["model_id"] for event in last):
         raise AirflowSkipException(f"The champion stays {result['champion']}.")
     context["outlet_events"][CHAMPION].extra = {key: result[key] for key in ("model_id", "path", "metrics")}
 

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 import signal
 import subprocess
 import sys
@@ -90,12 +91,15 @@ def main() -> None:
     )
     config = write_project(folder, AdNetwork(), today - timedelta(DAYS))
     env = prepare(folder / "home", config, port) | {"CLICKCROSS_FIRST_DAY": str(today - timedelta(3))}
-    with running(env) as processes, suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), running(env) as processes:
         print(f"Airflow is up at http://127.0.0.1:{port} and will run the last three days. Ctrl-C stops it.")
         print(
             f"Log in as admin, with the password in {folder}/home/simple_auth_manager_passwords.json.generated."
         )
-        processes[0].wait()
+        print(f"For the `airflow` command, first: export AIRFLOW_HOME={shlex.quote(env['AIRFLOW_HOME'])}")
+        # Polars sets a handler under which Ctrl-C would not end a plain wait.
+        while processes[0].poll() is None:
+            time.sleep(0.5)
         raise SystemExit(f"Airflow's server stopped: see {folder}/home/api-server.log.")
 
 

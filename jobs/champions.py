@@ -71,7 +71,7 @@ def models(config: ConfigLike = "clickcross.yaml") -> Models:
 
 
 def promote(config: ConfigLike = "clickcross.yaml", *, model: str | None = None) -> Champion:
-    """Makes a model the champion and releases any hold. By default: the newest since the champion that passed."""
+    """Makes a model the champion and releases any hold. By default: the newest that has passed since."""
     config = load_config(config)
     with leased(config) as warehouse:
         registry = Registry(warehouse.models)
@@ -111,12 +111,11 @@ def _next_in_line(config: Config, warehouse: Warehouse, registry: Registry) -> s
     events, reign = Events(warehouse, config.source), registry.reign()
     verdicts = Verdicts(warehouse, events)
     for manifest in reversed(registry.manifests()):
-        sound = (
-            manifest.gate.passed
-            and manifest.id not in reign.rolled_back
-            and not tainted_days(manifest, verdicts)
-        )
-        if sound or manifest.id == registry.champion():
+        if manifest.id == registry.champion() or manifest.id in reign.rolled_back:
+            break
+        # Beating a champion that was then rolled back proves nothing, and a warm start carries its weights.
+        is_proven = manifest.gate.passed and manifest.lineage.champion not in reign.rolled_back
+        if is_proven and not tainted_days(manifest, verdicts):
             return manifest.id
     return registry.folder().name
 

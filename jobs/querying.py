@@ -3,8 +3,10 @@
 import logging
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -76,11 +78,27 @@ def sql_batches(
                 )
         try:
             result = connection.sql(query)
-            yield (_spelled(result) if as_text else result).to_arrow_reader(BATCH_ROWS)
+            streaming = partial((_spelled(result) if as_text else result).to_arrow_reader, BATCH_ROWS)
+            reader = _interruptibly(connection, streaming)
+            batches = iter(lambda: _interruptibly(connection, lambda: next(reader, None)), None)
+            yield pa.RecordBatchReader.from_batches(reader.schema, batches)
         except duckdb.CatalogException as error:
             raise InputError(
                 f"{str(error).splitlines()[0]} The tables are: {', '.join(views.names)}."
             ) from None
+
+
+def _interruptibly(connection: duckdb.DuckDBPyConnection, work: Callable[[], Any]) -> Any:
+    """DuckDB does not look for Ctrl-C while it fills a stream, so another thread works and this one looks."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(work)
+        try:
+            while not wait([coming], 0.2).done:
+                pass
+        except KeyboardInterrupt:
+            connection.interrupt()
+            raise
+    return coming.result()
 
 
 def _spelled(result: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:

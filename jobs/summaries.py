@@ -57,7 +57,7 @@ def ingested(result: IngestResult) -> str:
 def checked(result: Checked) -> str:
     return "\n".join(
         [
-            f"window    {_some(len(result.window), 'day')}, {days_of(result.window)}",
+            f"window    {_some(len(result.window), 'usable day')}, {days_of(result.window)}",
             *_left_out(result.left_out),
         ]
     )

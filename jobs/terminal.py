@@ -81,6 +81,8 @@ def narrated() -> Iterator[None]:
 
     handler = _Notes(console)
     logger.addHandler(handler)
+    # Py4J logs a traceback for Ctrl-C, and would set up logging to show it.
+    logging.basicConfig(handlers=[logging.NullHandler()])
     logger.setLevel(logging.INFO)
     token = progress.listener.set(show) if console.is_terminal else None
     if token:

@@ -52,12 +52,20 @@ def site(tmp_path_factory):
     return project, env, dags_test
 
 
-def test_the_daily_dag_runs_the_day_before_in_the_configs_time_zone(site):
-    project, _, dags_test = site
+def test_the_daily_dag_runs_the_day_before_in_the_configs_time_zone_and_announces_a_model_once(site):
+    project, env, dags_test = site
     jobs.backfill(project.config, first=day(0), last=day(2))
     done = dags_test("clickcross_daily", f"{day(1)}T18:00:00+00:00")
     assert done.returncode == 0, done.stdout[-4000:]
     assert list(jobs.Scorer(project.warehouse / "models/champion").manifest.days) == [day(0), day(1)]
+
+    again = dags_test("clickcross_daily", "--conf", json.dumps({"date": day(1)}))
+    assert again.returncode == 0, again.stdout[-4000:]
+    published = query(env, "select state from task_instance where task_id = 'publish' order by start_date")
+    assert (published, query(env, "select count(*) from asset_event")) == (
+        [("success",), ("skipped",)],
+        [(1,)],
+    )
 
 
 def test_the_backfill_dag_takes_its_dates_and_bad_input_alerts_with_no_retry(site):

@@ -1,12 +1,16 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import polars as pl
+import psutil
 import pytest
+from clusters import running, wait_until
 from support import BIN, CONFIG, clickcross, logs_of
 
 from clickcross import jobs
@@ -137,3 +141,14 @@ def test_the_demo_stays_out_of_a_real_project(project, cli):
     before = project.config.read_text()
     assert cli("demo", ".").exit_code == 2
     assert project.config.read_text() == before
+
+
+def test_ctrl_c_ends_a_query(trained):
+    endless = "SELECT sum(hash(a.range * b.range)) FROM range(10000000) a, range(10000000) b"
+    command = [BIN / "clickcross", "sql", endless, "-c", trained[0].config]
+    # A job that a shell put in the background ignores the signal, and so would its children.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with running(command, trained[0].folder.parent / "query.log", preexec_fn=heeding) as process:
+        wait_until(lambda: psutil.Process(process.pid).cpu_times().user > 4)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130

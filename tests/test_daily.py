@@ -332,6 +332,15 @@ def test_a_warm_start_goes_on_from_the_hour_where_the_champion_ended(project):
     assert (result.mode, sum(result.rows.values())) == ("warm", ROWS + len(rows.filter(late)))
 
 
+def test_releasing_a_hold_promotes_nothing_from_before_the_rollback(project, first):
+    assert next_day(project, 4, promote=False).passed
+    assert next_day(project, 5).promoted
+    assert next_day(project, 6, promote=False).passed
+    jobs.rollback(project.config)
+    released = jobs.promote(project.config)
+    assert (released.champion, released.held) == (first, False)
+
+
 def test_promote_passes_over_a_model_that_learned_a_day_since_skipped(project, first):
     assert next_day(project, 4, promote=False).passed
     jobs.skip_day(project.config, day=day(4))
