@@ -80,14 +80,14 @@ def queried(due: Sequence[DueFile], logs: Logs, rejects: Table, scratch: Path) -
         results |= _run(session, str(logs.source.sql), views, scratch / f"result-{number}")
 
     after = {one.file.name: DueFile(one.file, one.delivery.model_copy(deep=True), []) for one in due}
-    for at, ((one, piece), (receipt, rows)) in enumerate(zip(pieces, copied, strict=False)):
+    for at, ((_, piece), (receipt, rows)) in enumerate(zip(pieces, copied, strict=False)):
         receipt.filtered = rows - (read_footer(results[at]).num_rows if at in results else 0)
         after[piece.name].delivery.add(receipt)
         if at in results:
             stored = Parquet.open(results[at]).stored
             stored = stored.remove(stored.get_field_index(PLACE))
             after[piece.name].pieces.append(
-                piece._replace(log=Result(one.file.path, path=results[at], stored=stored), part=None)
+                piece._replace(log=Result(piece.log, path=results[at], stored=stored), part=None)
             )
     return list(after.values())
 
@@ -105,11 +105,17 @@ def _side_copies(name: str, files: list[SourceFile], logs: Logs, scratch: Path) 
 class Result(Parquet):
     """What the query made of one piece, in the order of its rows."""
 
-    origin: Path
+    origin: LogFile
 
     @property
     def where(self) -> str:
-        return f"the result of source.sql on {self.origin}"
+        return f"the result of source.sql on {self.origin.path}"
+
+    @property
+    def typed(self) -> list[str]:
+        """JSON's numbers pass through the query as text."""
+        passed = (find_column(name, self.stored.names) for name in self.origin.typed)
+        return list({*super().typed, *filter(None, passed)})
 
     def numbered(self, on_malformed: OnMalformed, part: Part | None = None) -> Numbered:
         last = -1
@@ -117,7 +123,7 @@ class Result(Parquet):
             rows = batch[PLACE].to_numpy() & ((1 << ROW_BITS) - 1)
             if len(again := rows[np.diff(rows, prepend=last) <= 0]):
                 raise InputError(
-                    f"source.sql gives row {again[0] + 1:,} of {self.origin} more than once, so it would count "
+                    f"source.sql gives row {again[0] + 1:,} of {self.origin.path} more than once, so it would count "
                     "twice. Make the side table's key unique, as with GROUP BY in a subquery."
                 )
             last = rows[-1]

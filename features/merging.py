@@ -19,7 +19,7 @@ def keys_in(counts: pl.DataFrame) -> list[str]:
 
 
 def summed(*parts: pl.DataFrame) -> pl.DataFrame:
-    return pl.concat(parts).group_by(keys_in(parts[0])).sum()
+    return pl.concat(parts, rechunk=True).group_by(keys_in(parts[0])).sum()
 
 
 def ranked(counts: pl.DataFrame) -> pl.DataFrame:

@@ -9,7 +9,7 @@ import pytest
 from support import CONFIG, Project, logs_of
 
 from clickcross import jobs
-from clickcross.etl import cut, spark
+from clickcross.etl import newest, spark
 from clickcross.features import merging, rowgroups
 from clickcross.features.counting import COUNT_SCHEMA
 from clickcross.features.crossing.cells import capped
@@ -80,7 +80,7 @@ def test_in_logs_with_no_order_tasks_find_the_holdout(timed, tmp_path, monkeypat
         results.append((result.rows, result.metrics, jobs.Scorer(result.path).manifest.cut))
         assert not (project.warehouse / "_scratch").exists()
         monkeypatch.setattr(spark, "DRIVER_ROWS", 1000)
-        monkeypatch.setattr(cut, "BINS", 8)
-        monkeypatch.setattr(cut, "SPARE_ROWS", 200)
+        monkeypatch.setattr(newest, "BINS", 8)
+        monkeypatch.setattr(newest, "SPARE_ROWS", 200)
     assert results[0] == results[1]
     assert read_here[0] > 8000 and read_here[1] == 0

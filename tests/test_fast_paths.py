@@ -26,7 +26,7 @@ from clickcross.features.kinds.ranged import bucket_ids
 from clickcross.features.rows import Raw
 from clickcross.features.stacking import matrix_of
 from clickcross.features.values import as_text
-from clickcross.train import layers, row_kernels, stream
+from clickcross.train import compiled_rows, layers, stream
 from clickcross.train.batch import Batch, Inputs, Items
 from clickcross.train.embedding import Fields
 from clickcross.train.loop import Rates, Trainer
@@ -115,7 +115,7 @@ def test_columns_become_shuffled_rows():
 @pytest.mark.parametrize("width", [1, 3])
 def test_the_compiled_update_is_the_same_on_any_number_of_threads_and_equals_torchs(width, monkeypatch):
     def weights(kind, lanes):
-        monkeypatch.setattr(row_kernels, "_lanes", lambda numbers: lanes)
+        monkeypatch.setattr(compiled_rows, "_lanes", lambda numbers: lanes)
         torch.manual_seed(0)
         optimizer = kind(torch.randn(9000, width), RowRule(0.3, 2), [0, 5, 70, 4000])
         optimizer.spreads.uniform_(0.1, 1)
@@ -128,7 +128,7 @@ def test_the_compiled_update_is_the_same_on_any_number_of_threads_and_equals_tor
             optimizer.step(now)
         return optimizer.weight
 
-    one, three = (weights(row_kernels.CompiledRowAdagrad, lanes) for lanes in (1, 3))
+    one, three = (weights(compiled_rows.CompiledRowAdagrad, lanes) for lanes in (1, 3))
     assert one.equal(three)
     torch.testing.assert_close(one, weights(RowAdagrad, 1), atol=1e-4, rtol=1e-4)
 
@@ -154,7 +154,7 @@ def test_a_network_packed_for_inference_gives_the_same_and_can_be_pickled(name):
     layers.pack_for_inference(network)
     for own in (network, pickle.loads(pickle.dumps(network))):
         with torch.inference_mode():
-            torch.testing.assert_close(own(inputs, row_kernels.gathered), expected)
+            torch.testing.assert_close(own(inputs, compiled_rows.gathered), expected)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -220,7 +220,7 @@ def test_a_cell_reads_the_same_beside_any_other(cells):
 
 
 def test_the_compiled_lookup_takes_any_integers_and_refuses_those_outside():
-    optimizer = row_kernels.CompiledRowAdagrad(torch.randn(5, 2), RowRule(0.1, 1))
+    optimizer = compiled_rows.CompiledRowAdagrad(torch.randn(5, 2), RowRule(0.1, 1))
     assert optimizer.looked_up(torch.tensor([4, 0])).equal(optimizer.weight[[4, 0]])
     for row in (5, -1):
         with pytest.raises(IndexError):

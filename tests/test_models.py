@@ -8,12 +8,12 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from clickcross.train import models
 from clickcross.train.batch import Batch, Inputs
+from clickcross.train.compiled_rows import CompiledRowAdagrad
 from clickcross.train.dense_optimizer import FusedAdam
 from clickcross.train.embedding import Fields
 from clickcross.train.loop import Rates, Trainer
 from clickcross.train.metrics import MetricSums
 from clickcross.train.network import Network
-from clickcross.train.row_kernels import CompiledRowAdagrad
 from clickcross.train.row_optimizer import RowAdagrad, RowRule
 from clickcross.train.settings import ModelSettings
 from clickcross.train.spreads import estimate_spreads

@@ -1,5 +1,6 @@
 import shutil
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import polars as pl
@@ -59,6 +60,13 @@ def test_each_record_may_spell_the_names_in_its_own_way(bundle, expected):
     for bad, cause in [(None, "must map names"), (records[0] | {"slot": object()}, "must be text")]:
         with pytest.raises(InputError, match=cause):
             scorer.predict([records[0], bad])
+
+
+def test_threads_may_share_a_scorer(bundle):
+    scorer, requests = Scorer(bundle), [logs_of(3, rows).to_dicts() for rows in (1, 30, 3000) * 4]
+    with ThreadPoolExecutor(4) as threads:
+        for own, records in zip(list(threads.map(scorer.predict, requests)), requests, strict=True):
+            np.testing.assert_allclose(own, scorer.predict(records), rtol=1e-6)
 
 
 def test_a_row_with_every_value_missing_keeps_its_place(bundle, expected, tmp_path):

@@ -106,9 +106,10 @@ def test_an_id_counts_once_a_day_whichever_files_come_and_go(tmp_path):
     assert kept()[4:] == [("e", "1"), ("e", None)]
 
 
-def test_typed_numbers_keep_their_value_among_decimal_commas(tmp_path):
+@pytest.mark.parametrize("query", [None, "SELECT * FROM logs"])
+def test_typed_numbers_keep_their_value_among_decimal_commas(tmp_path, query):
     features = {"price": {"type": "number", "decimal": ",", "standardize": False}}
-    project = Project(tmp_path, features=features, crosses={})
+    project = Project(tmp_path, source=CONFIG["source"] | {"sql": query}, features=features, crosses={})
     rows = [logs_of(number, 400).select("time", "clicked") for number in range(3)]
     project.deliver("a.csv", rows[0].with_columns(price=pl.lit("1.234")))
     project.deliver("b.parquet", rows[1].with_columns(price=1.234))

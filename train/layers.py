@@ -11,6 +11,7 @@ from torch import nn
 from clickcross.features.errors import InputError
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")
+# From how many multiplications oneDNN pays: with weights that are packed already, and without.
 SOME_PRODUCTS, MANY_PRODUCTS = 1 << 20, 1 << 24
 PACKED_FOR_ROWS = 256
 

@@ -36,7 +36,7 @@ class Rates(NamedTuple):
 def row_optimizer(device: torch.device) -> type[RowAdagrad]:
     if device.type != "cpu" or find_spec("numba") is None:
         return RowAdagrad
-    from clickcross.train.row_kernels import CompiledRowAdagrad
+    from clickcross.train.compiled_rows import CompiledRowAdagrad
 
     return CompiledRowAdagrad
 

@@ -29,16 +29,19 @@ class PairWeights(Embeddings):
         bags = [inputs.bags[at] for at in self.bag_columns]
         single, *items = self.split(self.codes.index_select(0, super().rows_of(inputs)), inputs)
         # Field by field, whole columns are copied at a time.
-        by_field = single.T.contiguous()
-        sums = [by_field.index_select(0, self.places[0]) + by_field.index_select(0, self.places[1])]
+        by_field, size = single.T.contiguous(), len(self.weight)
+        sums = [
+            (by_field - size).index_select(0, self.places[0]).add_(by_field.index_select(0, self.places[1]))
+        ]
         sums += [
-            single.index_select(0, bag.rows) + own[:, None] for bag, own in zip(bags, items, strict=True)
+            single.index_select(0, bag.rows) + (own - size)[:, None]
+            for bag, own in zip(bags, items, strict=True)
         ]
         for (a, left), (b, right) in combinations(zip(bags, items, strict=True), 2):
-            sums.append(left[:, None] + right[_partners(a, b, single.shape[0])[0]])
-        rows = (torch.cat([own.reshape(-1) for own in sums]) if bags else sums[0].view(-1)) - len(self.weight)
-        # The remainder, in steps that torch runs on vectors.
-        return rows.sub_(rows.clamp(-1, 0), alpha=len(self.weight))
+            sums.append((left - size)[:, None] + right[_partners(a, b, single.shape[0])[0]])
+        rows = torch.cat([own.reshape(-1) for own in sums]) if bags else sums[0].view(-1)
+        # Each sum is less the size. This gives its remainder, in steps that torch runs on vectors.
+        return rows.sub_(rows.clamp(-1, 0), alpha=size)
 
     def pooled(self, looked_up: torch.Tensor, inputs: Inputs) -> torch.Tensor:
         count, bags = inputs.ids.shape[0], [inputs.bags[at] for at in self.bag_columns]

@@ -1,18 +1,12 @@
-"""A table's lookup and update compiled for CPUs, where torch's sort and indexing take several times as long.
+"""The compiled loops of a table's lookup and update. They check no bounds.
 
 Each thread is a lane that owns some of the table's rows, so no result depends on how many there are.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import numba
 import numpy as np
-import torch
 
 from clickcross.features.prefetch import AHEAD, prefetch
-from clickcross.train.embedding import large_zeros
-from clickcross.train.row_optimizer import INITIAL_SQUARES, RowAdagrad, RowRule
 
 OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 kernel = numba.njit(cache=True, parallel=True, **OPTIONS)
@@ -23,118 +17,10 @@ STATE = np.dtype([("slot", np.int32), ("squares", np.float32), ("touched_at", np
 # Neighbouring rows share cache lines, so they share a lane. They mostly share a field too.
 RUN_BITS = 6
 CHUNK = 2048
-# Fewer numbers than this are not worth waking another thread for.
-LANE_NUMBERS = 1 << 16
-# With this many single numbers for each row of a table, it is faster to sum them in place and then sweep it.
-SWEPT_SHARE = 0.25
-
-
-class CompiledRowAdagrad(RowAdagrad):
-    def __init__(self, weight: torch.Tensor, rule: RowRule, starts: Sequence[int] = (0,)) -> None:
-        super().__init__(weight, rule, starts)
-        rows, width = self.weight.shape
-        state = large_zeros(rows, 4)
-        self.squares, self.touched_at = state[:, 1].fill_(INITIAL_SQUARES), state.view(torch.float64)[:, 1]
-        self._state = state.numpy().view(STATE)[:, 0]
-        self._state["slot"] = -1
-        runs = np.arange(0, rows, 1 << RUN_BITS)
-        self._fields = np.searchsorted(self.starts.numpy(), runs, "right").astype(np.int32) - 1
-        # For each lane: the rows that have gradients, their sums, and how many they are.
-        self._rows: np.ndarray = np.empty((1, 0), np.uint32)
-        self._sums: np.ndarray = np.empty((1, 0, width), np.float32)
-        self._counts = np.zeros(1, np.int64)
-        # A sum for every row of the table, and whether the gradients are there instead.
-        self._all_sums: np.ndarray | None = None
-        self._in_all = False
-
-    def looked_up(self, rows: torch.Tensor) -> torch.Tensor:
-        return gathered(self.weight, rows)
-
-    def add(self, rows: torch.Tensor, grads: torch.Tensor) -> None:
-        own, values = _unsigned(rows), grads.contiguous().numpy()
-        is_much = values.shape[1] == 1 and len(own) >= SWEPT_SHARE * len(self.weight)
-        if self._in_all or (is_much and not self._counts.any()):
-            if self._all_sums is None:
-                self._all_sums = large_zeros(len(self.weight)).numpy()
-            lanes, self._in_all = _lanes(len(own)), True
-            _threaded(_scatter, lanes)(own, values[:, 0], self._all_sums, lanes)
-        else:
-            self._make_room(len(own))
-            _threaded(_accumulate, len(self._counts))(
-                own, values, self._state, self._rows, self._sums, self._counts
-            )
-
-    def _collect(self) -> None:
-        if self._in_all:
-            self._in_all = False
-            self._make_room(len(self.weight))
-            _threaded(_sweep, len(self._counts))(self._all_sums, self._rows, self._sums, self._counts)
-
-    def _taken(self) -> tuple[torch.Tensor, torch.Tensor]:
-        self._collect()
-        rows, sums = (
-            [own[:count] for own, count in zip(part, self._counts, strict=True)]
-            for part in (self._rows, self._sums)
-        )
-        taken = torch.from_numpy(np.concatenate(rows).view(np.int32)), torch.from_numpy(np.concatenate(sums))
-        for own_rows, own_sums in zip(rows, sums, strict=True):
-            self._state["slot"][own_rows], own_sums[:] = -1, 0
-        self._counts[:] = 0
-        return taken
-
-    def step(self, now: float) -> None:
-        self._collect()
-        fields = self._fields, self.starts.numpy(), self.spreads.numpy()
-        rule = np.float32(self.rule.rate), np.float32(self.rule.l2), now
-        _threaded(_adagrad, len(self._counts))(
-            self.weight.numpy(), self._state, *fields, self._rows, self._sums, self._counts, *rule
-        )
-
-    def _make_room(self, more: int) -> None:
-        (lanes, room, width), used = self._sums.shape, int(self._counts.max())
-        if not used:
-            lanes = max(lanes, _lanes(more * width))
-        if lanes != len(self._counts) or min(used + more, len(self.weight)) > room:
-            room = min(2 * (used + more), len(self.weight))
-            rows, sums = np.empty((lanes, room), np.uint32), large_zeros(lanes, room, width).numpy()
-            if used:
-                rows[:, :used], sums[:, :used] = self._rows[:, :used], self._sums[:, :used]
-            self._rows, self._sums, self._counts = rows, sums, np.resize(self._counts, lanes)
-
-
-def gathered(weight: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    table, own = weight.numpy(), _unsigned(rows)
-    # The kernels check no bounds.
-    if own.max(initial=0) >= len(table):
-        raise IndexError(f"An id leads outside its table of {len(table):,} rows.")
-    found = np.empty((len(own), table.shape[1]), np.float32)
-    lanes = _lanes(found.size)
-    _threaded(_gather, lanes)(table, own, found, lanes)
-    return torch.from_numpy(found)
-
-
-def _lanes(numbers: int) -> int:
-    return max(1, min(torch.get_num_threads(), numbers // LANE_NUMBERS))
-
-
-def _unsigned(rows: torch.Tensor) -> np.ndarray:
-    return rows.int().contiguous().numpy().view(np.uint32)
-
-
-def _threaded(kernel: Any, lanes: int) -> Any:
-    """One lane needs no OpenMP, which a forked process could not use."""
-    if lanes == 1:
-        return kernel.py_func
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(lanes, numba.config.NUMBA_NUM_THREADS))
-    # As Numba starts, it sets the size of the pool that it shares with torch.
-    if torch.get_num_threads() != threads:
-        torch.set_num_threads(threads)
-    return kernel
 
 
 @kernel
-def _gather(weight: np.ndarray, rows: np.ndarray, found: np.ndarray, lanes: int) -> None:
+def gather(weight: np.ndarray, rows: np.ndarray, found: np.ndarray, lanes: int) -> None:
     for lane in numba.prange(lanes):
         own = slice(len(rows) * lane // lanes, len(rows) * (lane + 1) // lanes)
         _gather_lane(weight, rows[own], found[own])
@@ -146,6 +32,7 @@ def _gather_lane(weight: np.ndarray, rows: np.ndarray, found: np.ndarray) -> Non
     if width == 1:
         flat, out = weight.reshape(-1), found.reshape(-1)
         for at in range(len(rows)):
+            prefetch(flat, rows[np.uint64(min(at + 2 * AHEAD, len(rows) - 1))])
             out[at] = flat[rows[at]]
         return
     for at in range(len(rows)):
@@ -156,7 +43,7 @@ def _gather_lane(weight: np.ndarray, rows: np.ndarray, found: np.ndarray) -> Non
 
 
 @kernel
-def _accumulate(
+def accumulate(
     rows: np.ndarray,
     grads: np.ndarray,
     state: np.ndarray,
@@ -215,7 +102,7 @@ def _accumulate_lane(
 
 
 @kernel
-def _scatter(rows: np.ndarray, grads: np.ndarray, sums: np.ndarray, lanes: int) -> None:
+def scatter(rows: np.ndarray, grads: np.ndarray, sums: np.ndarray, lanes: int) -> None:
     for lane in numba.prange(lanes):
         start, stop = len(sums) * lane // lanes, len(sums) * (lane + 1) // lanes
         _scatter_lane(rows, grads, sums[start:stop], np.uint32(start))
@@ -237,7 +124,7 @@ def _scatter_lane(rows: np.ndarray, grads: np.ndarray, sums: np.ndarray, first: 
 
 
 @kernel
-def _sweep(all_sums: np.ndarray, distinct: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> None:
+def sweep(all_sums: np.ndarray, distinct: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> None:
     """Moves the sums that are not zero to the lanes, in the order of their rows. The others pay their L2 later."""
     for lane in numba.prange(len(counts)):
         start, stop = len(all_sums) * lane // len(counts), len(all_sums) * (lane + 1) // len(counts)
@@ -255,7 +142,7 @@ def _sweep_lane(all_sums: np.ndarray, first: int, distinct: np.ndarray, sums: np
 
 
 @kernel
-def _adagrad(
+def adagrad(
     weight: np.ndarray,
     state: np.ndarray,
     fields: np.ndarray,

@@ -13,11 +13,11 @@ from clickcross.features.rows import Raw
 from clickcross.train.batch import Inputs
 from clickcross.train.batching import inputs_of
 from clickcross.train.bundle import WEIGHTS_FILE
+from clickcross.train.compiled_rows import gathered
 from clickcross.train.embedding import Fields
 from clickcross.train.layers import pack_for_inference
 from clickcross.train.network import Network
 from clickcross.train.preparer import Preparer, Problems, Rows, intact
-from clickcross.train.row_kernels import gathered
 from clickcross.train.tensor_files import load_tensors
 
 FORWARD_ROWS = 1024
