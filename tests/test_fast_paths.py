@@ -122,7 +122,9 @@ def test_the_compiled_update_is_the_same_on_any_number_of_threads_and_equals_tor
         for now, parts in [(0.1, (5, 7000, 0, 9000)), (0.3, (9000, 5, 0)), (0.4, (7000,)), (0.5, (50,))]:
             for items in parts:
                 rows = (9000 ** torch.rand(items)).int() - 1
-                optimizer.add(rows, torch.randn(items, width) + optimizer.looked_up(rows))
+                grads = torch.randn(items, width) + optimizer.looked_up(rows)
+                # A row whose gradients are zero, of either sign, still pays its L2.
+                optimizer.add(rows, grads * (rows % 7 > 0)[:, None])
             if now == 0.4:
                 optimizer.add_packed(optimizer.packed())
             optimizer.step(now)

@@ -9,7 +9,7 @@ import torch
 
 from clickcross.train import row_kernels
 from clickcross.train.embedding import large_zeros
-from clickcross.train.row_kernels import RUN_BITS, STATE
+from clickcross.train.row_kernels import NO_SUM, RUN_BITS, STATE
 from clickcross.train.row_optimizer import INITIAL_SQUARES, RowAdagrad, RowRule
 
 # Fewer numbers than this are not worth waking another thread for.
@@ -44,7 +44,7 @@ class CompiledRowAdagrad(RowAdagrad):
         is_much = values.shape[1] == 1 and len(own) >= SWEPT_SHARE * len(self.weight)
         if self._in_all or (is_much and not self._counts.any()):
             if self._all_sums is None:
-                self._all_sums = large_zeros(len(self.weight)).numpy()
+                self._all_sums = large_zeros(len(self.weight)).fill_(float(NO_SUM)).numpy()
             lanes, self._in_all = _lanes(len(own)), True
             _threaded(row_kernels.scatter, lanes)(own, values[:, 0], self._all_sums, lanes)
         else:

@@ -17,6 +17,9 @@ STATE = np.dtype([("slot", np.int32), ("squares", np.float32), ("touched_at", np
 # Neighbouring rows share cache lines, so they share a lane. They mostly share a field too.
 RUN_BITS = 6
 CHUNK = 2048
+# Marks a row that has no gradient. It adds as zero does, and no sum gives it once a plain zero is added.
+NO_SUM = np.float32(-0.0)
+NO_SUM_BITS = NO_SUM.view(np.uint32)
 
 
 @kernel
@@ -116,7 +119,7 @@ def _scatter_lane(rows: np.ndarray, grads: np.ndarray, sums: np.ndarray, first: 
         for at in range(np.uint64(start), np.uint64(min(start + CHUNK, len(rows)))):
             # A row below the first wraps around, to beyond the last.
             row = np.uint32(rows[at] - first)
-            own_rows[own], own_grads[own] = row, grads[at]
+            own_rows[own], own_grads[own] = row, grads[at] + np.float32(0)
             own += np.uint64(row < len(sums))
         for pick in range(own):
             prefetch(sums, own_rows[pick + np.uint64(AHEAD)])
@@ -125,7 +128,7 @@ def _scatter_lane(rows: np.ndarray, grads: np.ndarray, sums: np.ndarray, first: 
 
 @kernel
 def sweep(all_sums: np.ndarray, distinct: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> None:
-    """Moves the sums that are not zero to the lanes, in the order of their rows. The others pay their L2 later."""
+    """Moves the sums to the lanes, in the order of their rows."""
     for lane in numba.prange(len(counts)):
         start, stop = len(all_sums) * lane // len(counts), len(all_sums) * (lane + 1) // len(counts)
         counts[lane] = _sweep_lane(all_sums[start:stop], start, distinct[lane], sums[lane].reshape(-1))
@@ -133,11 +136,11 @@ def sweep(all_sums: np.ndarray, distinct: np.ndarray, sums: np.ndarray, counts: 
 
 @inner
 def _sweep_lane(all_sums: np.ndarray, first: int, distinct: np.ndarray, sums: np.ndarray) -> np.uint64:
-    count = np.uint64(0)
+    count, bits = np.uint64(0), all_sums.view(np.uint32)
     for at in range(len(all_sums)):
         distinct[count], sums[count] = first + at, all_sums[at]
-        count += np.uint64(all_sums[at] != 0)
-    all_sums[:] = 0
+        count += np.uint64(bits[at] != NO_SUM_BITS)
+    all_sums[:] = NO_SUM
     return count
 
 
