@@ -143,10 +143,11 @@ class Counts:
 
     def _commit(self, days: list[str], dropped: list[str]) -> None:
         built, tasks = {day: was for day, was in self._built.items() if day not in dropped}, []
+        comma_columns = self._spec.comma_columns
         for day, groups in self._events.row_groups(days).items():
             done = built[day]["counted"] if day in built else []
             lacking = {key: self._features[name] for name, key in self._keys.items() if key not in done}
-            self._events.require_one_mark(day, self._spec.comma_columns)
+            self._events.require_one_mark(day, comma_columns)
             built[day] = {"events": self._events.days[day].fingerprint, "counted": [*done, *lacking]}
             shares = min(len(lacking), ceil(self._events.days[day].rows * len(lacking) / TASK_CELLS))
             tasks += [

@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 
 from clickcross.features import few_rows
 from clickcross.features.arrow_files import read_parquet, write_parquet
-from clickcross.features.crossing.hashes import Tokens, buckets_of, crossed
+from clickcross.features.crossing.hashes import Tokens, crossed
 from clickcross.features.errors import InputError, require_format
 from clickcross.features.files import write_text
-from clickcross.features.hashing import hash_texts
+from clickcross.features.hashing import buckets_of, hash_texts
 from clickcross.features.kinds import Encoder
 from clickcross.features.kinds.pooled import Pooled
 from clickcross.features.ragged import Bag

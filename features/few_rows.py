@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from clickcross.features.cells import Cells
-from clickcross.features.crossing.hashes import buckets_of
-from clickcross.features.hashing import absorb, hash_text
+from clickcross.features.hashing import absorb, buckets_of, hash_text
 from clickcross.features.kinds.base import Encoder, Keying
 from clickcross.features.rows import Raw
 from clickcross.features.spec import Cross, Spec

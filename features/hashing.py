@@ -62,6 +62,10 @@ def absorb(states: np.ndarray, tokens: np.ndarray) -> None:
         states[row] = _mix(states[row] ^ tokens[row])
 
 
+def buckets_of(hashes: np.ndarray, buckets: int | np.ndarray) -> np.ndarray:
+    return (hashes % np.asarray(buckets, np.uint64)).astype(np.int32)
+
+
 class HashIndex:
     """Finds the position of a hash among known ones, by open addressing.
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clickcross.features import progress
-from clickcross.features.columns import find_column
+from clickcross.features.columns import find_column, name_key
 from clickcross.features.errors import InputError
 from clickcross.features.files import atomically, located
 from clickcross.features.formats import open_log
@@ -58,7 +58,8 @@ def score(
         log = _open(file, scorer)
         if find_column(SCORE, log.columns):
             raise InputError(f"{file} has a column {SCORE!r} already.")
-        problems, typed = Problems(), [name for name in scorer.columns if find_column(name, log.typed)]
+        problems, in_file = Problems(), set(map(name_key, log.typed))
+        typed = [name for name in scorer.columns if name_key(name) in in_file]
         with _writer(out, log.schema.append(pa.field(SCORE, pa.float32()))) as write:
             for batch in log.batches(on_malformed=_refusal(file)):
                 predicted = scorer.logits(scorer.raw(batch)._replace(typed=typed), problems).sigmoid().numpy()

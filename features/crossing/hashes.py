@@ -24,7 +24,3 @@ def crossed(name: str, members: Sequence[Tokens]) -> Tokens:
         absorb(states, member.hashes[pick])
         factors += [] if member.weights is None else [member.weights[pick]]
     return Tokens(states, offsets, np.prod(factors, axis=0) if factors else None)
-
-
-def buckets_of(hashes: np.ndarray, buckets: int | np.ndarray) -> np.ndarray:
-    return (hashes % np.asarray(buckets, np.uint64)).astype(np.int32)

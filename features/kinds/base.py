@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickcross.features.hashing import hash_texts
+from clickcross.features.hashing import buckets_of, hash_texts
 from clickcross.features.rows import Rows
 from clickcross.features.settings import Settings
 from clickcross.features.values import NO_TEXTS, Values, bytes_of
@@ -146,6 +146,6 @@ def _escaped(values: pa.Array) -> pa.Array:
 
 
 def hashed(values: pa.Array, buckets: int, missing: int) -> np.ndarray:
-    ids = (hash_texts(values) % np.uint64(buckets)).astype(np.int32)
+    ids = buckets_of(hash_texts(values), buckets)
     ids[values.is_null().to_numpy(zero_copy_only=False)] = missing
     return ids
