@@ -63,7 +63,7 @@ $(BIN)/uv:
 	@touch $@
 
 .venv/.dev: .venv/.core
-	$(INSTALL) $(EDITABLE) ".[dev,airflow,horovod,s3]"
+	$(INSTALL) $(EDITABLE) ".[dev,airflow,horovod,s3,serve,mlflow]"
 	@touch $@
 
 .venv/.horovod: constraints.txt train/distributed/horovod_build.py | .venv/.dev

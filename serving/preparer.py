@@ -3,13 +3,11 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import date, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 
 from clickcross.common.columns import require_column
@@ -19,20 +17,16 @@ from clickcross.features.encoding.history_table import load_history_tables
 from clickcross.features.encoding.matrices import items_of, matrix_of
 from clickcross.features.encoding.rows import RawRows
 from clickcross.features.parsing.python_values import ListColumns, column_of, columns_of_records, unambiguous
-from clickcross.features.parsing.times import is_plausible, read_each_time, read_times
-from clickcross.features.parsing.values import as_text
 from clickcross.features.ragged import Bag
-from clickcross.features.source import Source
 from clickcross.features.stats.counts import require_few_unreadable
 from clickcross.serving.bundle import REMEDY, Manifest
 from clickcross.serving.history_features import ServedHistory
 from clickcross.serving.model_registry import bundle_at
+from clickcross.serving.row_times import RowTimes
 from clickcross.serving.typed_ids import TypedIds
 
 log = logging.getLogger(__name__)
 
-# How far in the future a row to score may be. The logs may hold no future time.
-AHEAD = timedelta(days=366)
 MAX_STRAY_VALUES = 20
 SQL_HINT = (
     " The model reads the columns that source.sql makes, and only `score` without --no-sql runs that query."
@@ -90,8 +84,8 @@ class Preparer:
             self.encoding = Encoding.load(self.folder)
             served = ServedHistory.load(self.folder) if self.encoding.spec.histories else None
             self._history = load_history_tables(self.encoding, served.paths(self.folder) if served else {})
-        self._counted_until = served and served.counted_until
         self._source = self.manifest.source
+        self._row_times = RowTimes(self._source, served.counted_until if served else None)
         self._time = self._source.time if self.encoding.spec.needs_time else None
         self.columns = list(dict.fromkeys([*self.encoding.spec.columns, *filter(None, [self._time])]))
         self._shapes = set(self.encoding.spec.shapes.values())
@@ -132,9 +126,8 @@ class Preparer:
         if len(set(map(len, named.values()))) > 1:
             raise InputError("The columns to score differ in length.")
         columns = ListColumns(named) if are_lists else named
-        return RawRows(
-            columns, self._times(as_text(columns[self._time])) if self._time else None, self._history
-        )
+        times = self._row_times.read(columns[self._time]) if self._time else None
+        return RawRows(columns, times, self._history)
 
     def review(self, raw: RawRows, problems: Problems) -> None:
         """Checks rows after encoding. Refuses ids that lost their spelling, and warns of unreadable numbers."""
@@ -185,31 +178,6 @@ class Preparer:
         problems.add(encoded := self.encoding.encode(raw), raw.rows)
         self.review(raw, problems)
         return encoded
-
-    def _times(self, texts: pa.Array) -> pa.Array:
-        zone = self._source.timezone
-        where = f"column {self._time!r} of the rows to score"
-        if not len(texts):
-            return pa.array([], pa.timestamp("us", "UTC"))
-        times = times_of(texts, self._source, where)
-        if not (plausible := is_plausible(times, AHEAD)).all():
-            raise InputError(
-                f"In {where}, {texts[(~plausible).arg_max()].as_py() or ''!r} does not read as a time."
-            )
-        first = times.dt.convert_time_zone(zone).dt.date().min()
-        if self._counted_until and isinstance(first, date) and first <= self._counted_until:
-            raise InputError(
-                f"The model's history features count the clicks up to {self._counted_until}, so a row of {first} "
-                f"would be scored with its own outcome. It scores rows from {self._counted_until + timedelta(1)} on."
-            )
-        return times.to_arrow()
-
-
-def times_of(texts: pa.Array, source: Source, where: str) -> pl.Series:
-    """Returns the times of rows to score. Raises `InputError`, which names `where`, if they are ambiguous."""
-    if source.time_format:
-        return read_times(texts, source.time_format, source.timezone)
-    return read_each_time(texts, source.timezone, AHEAD, where)
 
 
 @contextmanager

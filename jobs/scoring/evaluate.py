@@ -25,7 +25,8 @@ from clickcross.jobs.config.schema import Config, ConfigLike, load_config
 from clickcross.jobs.pipeline.holdout_scores import as_ids
 from clickcross.jobs.scoring.inputs import raise_on_malformed, raw_rows, with_absent_columns
 from clickcross.jobs.scoring.rows import find_bundle, is_bundle_folder, open_rows, report_problems
-from clickcross.serving.preparer import Problems, times_of
+from clickcross.serving.preparer import Problems
+from clickcross.serving.row_times import times_of
 from clickcross.serving.scorer import Scorer
 from clickcross.train.evaluation.breakdowns import Scores
 from clickcross.train.evaluation.intervals import Estimates, ScoreTable
