@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from clickcross.features.encoding.encoding import Encoded, Encoding
+from clickcross.features.encoding.rows import RawRows
 from clickcross.serving.bundle import Manifest
 from clickcross.serving.drift.report import DriftReport
 from clickcross.serving.history_features import ServedHistory
@@ -23,8 +24,8 @@ class DriftMonitor:
     ) -> None:
         self._rows = 0
 
-    def observe(self, encoded: Encoded) -> None:
-        """Counts the rows of one call. Their arrays must not be changed afterwards."""
+    def observe(self, encoded: Encoded, raw: RawRows | None = None, context: RawRows | None = None) -> None:
+        """Counts the rows of one call. Pass the `raw` and `context` that `Encoding.encode` was given."""
         self._rows += 1
 
     def report(self) -> DriftReport:
