@@ -92,3 +92,6 @@ class Bag(NamedTuple):
         """Returns a column of `BAG_TYPE`."""
         items = pa.StructArray.from_arrays([self.ids, self.weights], fields=list(BAG_TYPE.value_type))
         return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), items)
+
+
+NO_BAG = Bag(np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32))

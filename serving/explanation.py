@@ -19,6 +19,8 @@ from clickcross.train.nn.pair_weights import PairWeights
 STEPS = 24
 
 
+# A caller's inference mode would make tensors that gradients cannot pass through.
+@torch.inference_mode(False)
 @torch.enable_grad()
 def contributions(network: Network, features: Features) -> torch.Tensor:
     """Returns [rows, 1 + fields] in float64: the base and then each field's part, which sum to each row's logit."""

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from clickcross.common.errors import ClickcrossError
+from clickcross.serving.onnx_network import OUTPUT
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
 from clickcross.train.nn.network import Network
 
-OUTPUT = "p_click"
 TOLERANCE = 1e-5
 # The network is traced on one number of rows, and must hold for others.
 TRACED_ROWS = 5

@@ -1,9 +1,10 @@
 """Encodes a caller's rows for a bundle's model. It needs no torch, so it can also feed an exported model."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,19 @@ import pyarrow as pa
 
 from clickcross.common.columns import require_column
 from clickcross.common.errors import DamagedFile, InputError
-from clickcross.features.encoding.encoding import Encoded, Encoding
+from clickcross.features.encoding.encoded import Encoded
+from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import load_history_tables
-from clickcross.features.encoding.matrices import items_of, matrix_of
+from clickcross.features.encoding.matrices import network_inputs
 from clickcross.features.encoding.rows import RawRows
-from clickcross.features.parsing.python_values import ListColumns, column_of, columns_of_records, unambiguous
-from clickcross.features.ragged import Bag
+from clickcross.features.parsing.python_values import ListColumns, column_of, unambiguous
+from clickcross.features.parsing.records import as_mapping, columns_of_records, match_keys, respelled
 from clickcross.features.stats.counts import require_few_unreadable
 from clickcross.serving.bundle import REMEDY, Manifest
+from clickcross.serving.drift.monitor import DriftMonitor
 from clickcross.serving.history_features import ServedHistory
 from clickcross.serving.model_registry import bundle_at
+from clickcross.serving.onnx_network import named_inputs
 from clickcross.serving.row_times import RowTimes
 from clickcross.serving.typed_ids import TypedIds
 
@@ -46,9 +50,9 @@ class Problems:
         # For each feature, the number of texts that were not numbers, and the first of them.
         self.unreadable: dict[str, tuple[int, str]] = {}
 
-    def add(self, encoded: Encoded, rows: int) -> None:
-        """Adds the problems found in encoding this many rows."""
-        self.rows += rows
+    def add(self, encoded: Encoded) -> None:
+        """Adds the problems found in encoding these rows."""
+        self.rows += encoded.rows
         for name, values in encoded.truncated.items():
             self.truncated[name] = self.truncated.get(name, 0) + values
         for name, texts in encoded.unreadable.items():
@@ -72,6 +76,8 @@ class Preparer:
 
     Attributes:
         columns: The columns that a row must have. Others are ignored.
+        monitor: It compares the rows with those of training, and warns if they are far off. `monitor.report()` has the
+            figures.
 
     Raises:
         InputError: There is no bundle there, or it is damaged or from a newer release.
@@ -88,7 +94,11 @@ class Preparer:
         self._row_times = RowTimes(self._source, served.counted_until if served else None)
         self._time = self._source.time if self.encoding.spec.needs_time else None
         self.columns = list(dict.fromkeys([*self.encoding.spec.columns, *filter(None, [self._time])]))
-        self._shapes = set(self.encoding.spec.shapes.values())
+        self.monitor = DriftMonitor(self.folder, self.manifest, self.encoding, served)
+        spec = self.encoding.spec
+        # Histories read their members' keys, and no column.
+        read = (spec.columns_of(name) for name in spec.features if name not in spec.histories)
+        self._read_together = [set(columns) for columns in read if len(columns) > 1]
         self._comma_columns = self.encoding.spec.comma_columns
         self._typed_ids = TypedIds(self.encoding, partial(self._warn_once, "The column %r %s"))
         self._sql_hint = SQL_HINT if self._source.sql else ""
@@ -104,38 +114,59 @@ class Preparer:
 
     def inputs(self, rows: Rows) -> dict[str, np.ndarray]:
         """Returns the inputs of the exported network, by name. Raises `InputError` as `encode` does."""
-        fields = list(self._encoded(rows).fields.values())
-        inputs = {"ids": matrix_of([fields], np.int32)}
-        if "number" in self._shapes:
-            inputs["numbers"] = matrix_of([fields], np.float32)
-        if "bag" in self._shapes:
-            for index, bag in enumerate(field for field in fields if isinstance(field, Bag)):
-                items = zip(("rows", "ids", "weights"), items_of(bag, 0, len(inputs["ids"])), strict=True)
-                inputs |= {f"bag{index}_{name}": part for name, part in items}
-        return inputs
+        encoded = self._encoded(rows)
+        return named_inputs(next(network_inputs(encoded, max(encoded.rows, 1))))
 
     def raw(self, rows: Rows) -> RawRows:
         """Returns the rows as `Encoding.encode` takes them, with their times parsed."""
-        given = dict(zip(self.columns, self._select_columns(rows), strict=True))
-        for name in self._comma_columns:
-            values = given[name]
-            if isinstance(values, list | tuple) or str(getattr(values, "dtype", "")) == "object":
-                given[name] = unambiguous(values)
-        are_lists = set(map(type, given.values())) == {list}
-        named = given if are_lists else {name: column_of(values) for name, values in given.items()}
-        if len(set(map(len, named.values()))) > 1:
-            raise InputError("The columns to score differ in length.")
-        columns = ListColumns(named) if are_lists else named
-        times = self._row_times.read(columns[self._time]) if self._time else None
-        return RawRows(columns, times, self._history)
+        return self._raw_of(self._select_columns(rows, self.columns))
 
-    def review(self, raw: RawRows, problems: Problems) -> None:
-        """Checks rows after encoding. Refuses ids that lost their spelling, and warns of unreadable numbers."""
+    def raw_candidates(self, context: Any, candidates: Rows) -> tuple[RawRows | None, RawRows]:
+        """Returns a context and its candidates as `Encoding.encode` takes them, each with its own columns."""
+        context = as_mapping(context)
+        shared = {name: context[key] for name, key in match_keys(self.columns, context.keys()).items()}
+        if isinstance(candidates, Sequence | Iterator):
+            candidates, present = respelled(list(candidates), self.columns)
+            count = len(candidates)
+            if overridden := {name: shared[name] for name in present.intersection(shared)}:
+                candidates = [overridden | candidate for candidate in candidates]
+        else:
+            present = set(match_keys(self.columns, _column_names(candidates)))
+            count = None
+        shared = {name: [value] for name, value in shared.items() if name not in present}
+        names = [name for name in self.columns if name not in shared]
+        given = self._select_columns(candidates, names) if names else {}
+        if count is None:
+            first = list(islice(_column_names(candidates), 1))
+            count = len(column_of(candidates[first[0]])) if first else 0
+        # A feature that reads both sides needs the context's columns in every row.
+        needed = set().union(*(columns for columns in self._read_together if not columns <= shared.keys()))
+        given |= {name: shared[name] * count for name in (needed.intersection(shared) if names else shared)}
+        return self._raw_of(shared) if shared else None, self._raw_of(given)
+
+    def checked(self, raw: RawRows, problems: Problems, context: RawRows | None = None) -> Iterator[Encoded]:
+        """Encodes the rows in slices, adds to `problems`, and shows each slice to the monitor.
+
+        Raises:
+            InputError: A value cannot be read, or is an id that has lost its spelling.
+        """
+        for encoded in self.encoding.encode_slices(raw, context):
+            self._review(encoded, problems, raw, context)
+            yield encoded
+
+    def _review(self, encoded: Encoded, problems: Problems, raw: RawRows, context: RawRows | None) -> None:
+        """It comes after encoding, which finds the columns that hold only text and so need no check."""
         self._typed_ids.require_faithful(raw)
-        for name, (_, example) in problems.unreadable.items():
+        if context is not None:
+            self._typed_ids.require_faithful(context)
+        problems.add(encoded)
+        for name, texts in encoded.unreadable.items():
             self._warn_once(
-                "%s has values that are not numbers, such as %r. They count as missing.", name, example
+                "%s has values that are not numbers, such as %r. They count as missing.",
+                name,
+                texts[0].as_py(),
             )
+        self.monitor.observe(encoded)
 
     def warn_of_absence(self, column: str) -> None:
         """Warns, once for each column, that the records lack it."""
@@ -153,31 +184,50 @@ class Preparer:
             self._warned.add((message, name))
             log.warning(message, name, *details)
 
-    def _select_columns(self, rows: Rows) -> list[Any]:
-        """Returns the values of each of `columns`, in the form in which they came."""
-        if isinstance(rows, Sequence | Iterator):
-            return columns_of_records(list(rows), self.columns, self.warn_of_absence)
-        names = (
-            rows
-            if isinstance(rows, Mapping)
-            else getattr(rows, "column_names", getattr(rows, "columns", None))
-        )
-        if names is None:
-            raise InputError(
-                "The rows to score must be a table, or a list of records. Put a single record in a list."
-            )
-        spelled = {str(name): name for name in names}
-        return [
-            rows[spelled[name if name in spelled else self.require(name, list(spelled), "the rows to score")]]
-            for name in self.columns
-        ]
+    def _select_columns(self, rows: Rows, names: list[str]) -> dict[str, Any]:
+        """Returns the values of these columns, in the form in which they came."""
+        if isinstance(rows, list | Sequence | Iterator):
+            return dict(zip(names, columns_of_records(list(rows), names, self.warn_of_absence), strict=True))
+        spelled = {str(name): name for name in _column_names(rows)}
+        return {
+            name: rows[
+                spelled[name if name in spelled else self.require(name, list(spelled), "the rows to score")]
+            ]
+            for name in names
+        }
+
+    def _raw_of(self, given: dict[str, Any]) -> RawRows:
+        for name in self._comma_columns:
+            values = given.get(name, ())
+            if name in given and (
+                isinstance(values, list | tuple) or str(getattr(values, "dtype", "")) == "object"
+            ):
+                given[name] = unambiguous(values)
+        are_lists = set(map(type, given.values())) == {list}
+        named = given if are_lists else {name: column_of(values) for name, values in given.items()}
+        if len(set(map(len, named.values()))) > 1:
+            raise InputError("The columns to score differ in length.")
+        columns = ListColumns(named) if are_lists else named
+        times = self._row_times.read(columns[self._time]) if self._time and self._time in named else None
+        return RawRows(columns, times, self._history)
 
     def _encoded(self, rows: Rows) -> Encoded:
         raw = self.raw(rows)
-        problems = Problems()
-        problems.add(encoded := self.encoding.encode(raw), raw.rows)
-        self.review(raw, problems)
+        self._review(encoded := self.encoding.encode(raw), Problems(), raw, None)
         return encoded
+
+
+def _column_names(table: Rows) -> Iterable[Any]:
+    names = (
+        table
+        if isinstance(table, Mapping)
+        else getattr(table, "column_names", getattr(table, "columns", None))
+    )
+    if names is None:
+        raise InputError(
+            "The rows to score must be a table, or a list of records. Put a single record in a list."
+        )
+    return names
 
 
 @contextmanager

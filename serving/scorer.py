@@ -1,89 +1,54 @@
-"""Click probabilities for raw rows, from a bundle alone: no Spark and no warehouse."""
+"""Click probabilities for raw rows, from a bundle or an export alone: no Spark and no warehouse."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from clickcross.common.errors import InputError
-from clickcross.features.encoding.encoding import Encoding, Field
 from clickcross.features.encoding.rows import RawRows
-from clickcross.features.ragged import Bag
-from clickcross.serving.explanation import contributions
+from clickcross.serving.onnx_network import ONNX_FILE, OnnxNetwork
 from clickcross.serving.preparer import Preparer, Problems, Rows, in_bundle
-from clickcross.train.data.batch import Features
-from clickcross.train.data.collate import collate
-from clickcross.train.data.fields import Fields
 from clickcross.train.engine.outcome import WEIGHTS_FILE
-from clickcross.train.nn.network import Network
-from clickcross.train.settings import ModelSettings
-from clickcross.train.tensor_files import load_tensors
 
-FORWARD_ROWS = 1024
+if TYPE_CHECKING:
+    from clickcross.serving.predictor import Predictor
+
 BASE_COLUMN = "(base)"
 
 
-class Predictor:
-    """An encoding and the network that was trained on it."""
-
-    def __init__(self, encoding: Encoding, model: ModelSettings, weights: Path) -> None:
-        self.encoding = encoding
-        self.fields = Fields.of(encoding)
-        with torch.random.fork_rng(devices=[]):
-            self.network = Network(self.fields, model).eval()
-        try:
-            # Copied, since the tables' own memory is aligned and on huge pages.
-            self.network.load_state_dict(load_tensors(weights))
-        except RuntimeError as error:
-            raise InputError(
-                f"The weights in {weights.parent} do not fit the model {model.name}: {error}"
-            ) from None
-        self._lookup = self.network.prepare_for_inference()
-
-    @torch.inference_mode()
-    def logits(self, raw: RawRows, problems: Problems | None = None) -> torch.Tensor:
-        """Returns each row's logit. Values that could not be encoded are added to `problems`."""
-        parts = [self.network(features, self._lookup) for features in self.batches(raw, problems)]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-    def batches(self, raw: RawRows, problems: Problems | None = None) -> Iterator[Features]:
-        """Encodes the rows, and yields them in batches for the network."""
-        for rows in self.encoding.spec.slices(raw.rows):
-            chunk = raw.sliced(rows) if rows.start or rows.stop < raw.rows else raw
-            encoded = self.encoding.encode(chunk)
-            if problems:
-                problems.add(encoded, chunk.rows)
-            yield from self._collated(encoded.fields, chunk.rows)
-
-    @torch.inference_mode()
-    def logits_of(self, fields: Mapping[str, Field]) -> torch.Tensor:
-        """Returns the logits of rows that are encoded already."""
-        first = next(iter(fields.values()))
-        rows = len(first.offsets) - 1 if isinstance(first, Bag) else len(first)
-        return torch.cat([self.network(features, self._lookup) for features in self._collated(fields, rows)])
-
-    def _collated(self, fields: Mapping[str, Field], rows: int) -> list[Features]:
-        batch_size = min(FORWARD_ROWS, self.network.model.micro_batch_rows)
-        edges = [*range(0, max(rows, 1), batch_size), rows]
-        return collate(self.fields.layout, [list(fields.values())], edges)
-
-
-class Scorer(Preparer, Predictor):
+class Scorer(Preparer):
     """Predicts clicks for raw rows, with no Spark and no warehouse.
 
     Args:
-        bundle: A bundle's folder or S3 URL, such as `warehouse/models/champion`.
+        bundle: The folder or S3 URL of a bundle, such as `warehouse/models/champion`; or of an export, which runs on
+            ONNX Runtime and needs no torch.
+        threads: The most threads for a forward pass; by default one for each core. For a bundle this sets torch's
+            number, which holds for the whole process.
 
     Raises:
         InputError: There is no bundle there, or it is damaged.
     """
 
-    def __init__(self, bundle: str | Path) -> None:
-        Preparer.__init__(self, bundle)
+    def __init__(self, bundle: str | Path, threads: int | None = None) -> None:
+        super().__init__(bundle)
+        self._network: OnnxNetwork | Predictor
+        if (self.folder / ONNX_FILE).exists():
+            self._network = OnnxNetwork(self.folder, threads)
+            return
+        # An export is served without torch.
+        import torch
+
+        from clickcross.serving import predictor
+
+        if threads:
+            torch.set_num_threads(threads)
         with in_bundle():
-            Predictor.__init__(self, self.encoding, self.manifest.model, self.folder / WEIGHTS_FILE)
+            self._network = predictor.Predictor(
+                self.encoding, self.manifest.model, self.folder / WEIGHTS_FILE
+            )
 
     def predict(self, rows: Rows) -> np.ndarray:
         """Returns each row's click probability.
@@ -96,6 +61,22 @@ class Scorer(Preparer, Predictor):
         """
         return self.probabilities(self.raw(rows), Problems())
 
+    def rank(self, context: Mapping[str, Any], candidates: Rows) -> np.ndarray:
+        """Returns each candidate's click probability in one context, in the candidates' order.
+
+        The result is that of `predict` on the merged rows, but what the context decides is computed once.
+
+        Args:
+            context: A record of the columns that all candidates share, such as the user's and the request's.
+            candidates: The other columns, in any form that `predict` takes. A candidate's own value overrides the
+                context's.
+
+        Raises:
+            InputError: A column is missing, or its values cannot be read.
+        """
+        shared, raw = self.raw_candidates(context, candidates)
+        return self.probabilities(raw, Problems(), shared)
+
     def explain(self, rows: Rows) -> pa.Table:
         """Returns what each feature and cross adds to each row's logit.
 
@@ -106,18 +87,32 @@ class Scorer(Preparer, Predictor):
             A table with the column `(base)` and one for each feature and cross. Each row sums to its logit.
 
         Raises:
-            InputError: A column is missing, or its values cannot be read.
+            InputError: A column is missing, or its values cannot be read; or the model is an export.
         """
-        raw = self.raw(rows)
-        problems = Problems()
-        # A caller's inference mode would make tensors that gradients cannot pass through.
-        with torch.inference_mode(False):
-            parts = [contributions(self.network, features) for features in self.batches(raw, problems)]
-        self.review(raw, problems)
-        return pa.table(list(torch.cat(parts).T.numpy()), [BASE_COLUMN, *self.fields.layout])
+        predictor = self.predictor
+        from clickcross.serving.explanation import contributions
 
-    def probabilities(self, raw: RawRows, problems: Problems) -> np.ndarray:
+        parts = [
+            contributions(predictor.network, features).numpy()
+            for encoded in self.checked(self.raw(rows), Problems())
+            for features in predictor.batches_of(encoded)
+        ]
+        return pa.table(list(np.concatenate(parts).T), [BASE_COLUMN, *self.encoding.spec.fields])
+
+    @property
+    def predictor(self) -> "Predictor":
+        """The network in torch. Raises `InputError` for an export, which has none."""
+        if isinstance(self._network, OnnxNetwork):
+            raise InputError(
+                f"{self.folder} is an export, which only scores. Use the bundle {self.manifest.id}."
+            )
+        return self._network
+
+    def probabilities(self, raw: RawRows, problems: Problems, context: RawRows | None = None) -> np.ndarray:
         """Returns the click probabilities of rows that `raw` has read, and adds to `problems`."""
-        logits = self.logits(raw, problems)
-        self.review(raw, problems)
-        return logits.sigmoid().numpy()
+        parts = list(map(self._network.predict, self.checked(raw, problems, context)))
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def logits(self, raw: RawRows, problems: Problems) -> np.ndarray:
+        """Returns the logits of rows that `raw` has read, and adds to `problems`."""
+        return np.concatenate(list(map(self._network.predict_logits, self.checked(raw, problems))))

@@ -2,18 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickcross.common.errors import DamagedFile
-from clickcross.common.hashing import buckets_of, hash_texts
+from clickcross.common.hashing import hash_texts
 from clickcross.features.encoding.cross_hash import Tokens, crossed
+from clickcross.features.encoding.encoded import Encoded
 from clickcross.features.encoding.files import (
     SPEC_FILE,
     VOCABULARY_FILE,
@@ -22,46 +23,15 @@ from clickcross.features.encoding.files import (
     write_description,
     write_vocabulary,
 )
-from clickcross.features.encoding.rows import RawRows, RowReader
+from clickcross.features.encoding.row_encoder import RowEncoder
+from clickcross.features.encoding.rows import RawRows
 from clickcross.features.encoding.spec import Spec
-from clickcross.features.encoding.stacks import FeatureGroup, Stack, group_features
 from clickcross.features.kinds import Encoder
-from clickcross.features.ragged import Bag
 
 VOCABULARY_SCHEMA = pa.schema([("feature", pa.string()), ("position", pa.int32()), ("value", pa.string())])
 FOLDS_END = "clickcross.folds_end"
 # How a forgotten value begins in a vocabulary. No value begins with a space.
 FORGOTTEN = " (forgotten "
-
-# An encoded feature or cross: int32 ids, float32 numbers with NaN for missing, or a bag.
-Field = np.ndarray | Bag
-
-
-def joined_field(parts: Sequence[Any]) -> Field:
-    """Returns the rows of one field's parts, end to end."""
-    return Bag.joined(parts) if isinstance(parts[0], Bag) else np.concatenate(parts)
-
-
-class Encoded(NamedTuple):
-    """The result of `Encoding.encode`."""
-
-    # In the order of `Spec.fields`.
-    fields: dict[str, Field]
-    # For each feature whose lists were truncated to `max_length`, the number of items dropped.
-    truncated: dict[str, int]
-    # Each feature's texts that should have been numbers, and count as missing.
-    unreadable: dict[str, pa.Array]
-    # The bucket ids of the numbers that `bucketed` named.
-    bucket_ids: dict[str, np.ndarray]
-    # The hashes by which a history counts the values of its members, and of the features that `keyed` named.
-    key_hashes: dict[str, Tokens]
-
-    def to_arrow(self) -> dict[str, pa.Array]:
-        """Returns each field as its column in the `features` table."""
-        return {
-            name: field.to_arrow() if isinstance(field, Bag) else pa.array(field, from_pandas=True)
-            for name, field in self.fields.items()
-        }
 
 
 class Encoding:
@@ -106,24 +76,11 @@ class Encoding:
     @cached_property
     def encoders(self) -> dict[str, Encoder]:
         """Each feature's encoder."""
-        return {name: encoder for group in self._groups for name, encoder in group.encoders.items()}
+        return self._row_encoder.encoders
 
     @cached_property
-    def _groups(self) -> list[FeatureGroup]:
-        return group_features(self.spec, self.vocabularies)
-
-    @cached_property
-    def _placeholders(self) -> dict[str, Field]:
-        """Fixes the order of the fields, which are not encoded in that order."""
-        return dict.fromkeys(self.spec.fields, np.empty(0))
-
-    @cached_property
-    def _cross_members(self) -> set[str]:
-        return {member for cross in self.spec.crosses.values() for member in cross.of}
-
-    @cached_property
-    def _history_members(self) -> set[str]:
-        return {member for name in self.spec.histories for member in self.spec.members_of(name)}
+    def _row_encoder(self) -> RowEncoder:
+        return RowEncoder(self.spec, self.vocabularies)
 
     def tokens(self, field: str) -> np.ndarray:
         """Returns for each of the field's ids a number that stays the same when a new vocabulary moves the id."""
@@ -134,73 +91,31 @@ class Encoding:
     def __reduce__(self) -> tuple[object, ...]:
         return Encoding, (self.spec, self.vocabularies, self.folds_end)
 
-    def encode(self, raw: RawRows, bucketed: Collection[str] = (), keyed: Collection[str] = ()) -> Encoded:
+    def encode(
+        self,
+        raw: RawRows,
+        bucketed: Collection[str] = (),
+        keyed: Collection[str] = (),
+        context: RawRows | None = None,
+    ) -> Encoded:
         """Returns the features and crosses of these rows. Training and scoring both call this.
 
         Args:
             raw: The rows, with every column that the spec reads.
             bucketed: The features of the shape `number` whose bucket ids are wanted too, in `Encoded.bucket_ids`.
             keyed: The features whose `Encoded.key_hashes` are wanted.
+            context: One row with the columns that are the same in all of `raw`. What it decides alone is encoded once.
 
         Raises:
             InputError: A column holds lists where single values are needed, or an ambiguous number.
         """
-        reader = RowReader(self.spec, raw)
-        encoded = Encoded(self._placeholders.copy(), {}, {}, {}, reader.key_hashes)
-        keyed = self._history_members.union(keyed) if keyed else self._history_members
-        tokens: dict[str, Tokens] = {}
-        for group in self._groups:
-            for stack in group.read(raw, reader):
-                self._encode_stack(stack, bucketed, keyed, encoded, tokens)
-        for name, cross in self.spec.crosses.items():
-            hashes, offsets, weights = crossed(name, [tokens[member] for member in cross.of])
-            encoded.fields[name] = _field(buckets_of(hashes, cross.buckets), offsets, weights)
-        return encoded
+        return self._row_encoder.encode(raw, bucketed, keyed, context)
 
-    def _encode_stack(
-        self,
-        stack: Stack,
-        bucketed: Collection[str],
-        keyed: set[str],
-        encoded: Encoded,
-        tokens: dict[str, Tokens],
-    ) -> None:
-        """Adds the stack's features to `encoded`, and those that a cross uses to `tokens`."""
-        names, encoder, values = stack
-
-        def by_feature(distinct: np.ndarray) -> np.ndarray:
-            """Turns a result for each distinct value into a matrix of features by items."""
-            # A stack of several features has a value for each row already.
-            return (distinct if len(names) > 1 else distinct.take(values.codes)).reshape(len(names), -1)
-
-        # Bags, truncated lists and unreadable values occur only in a stack of one feature.
-        weights = self.spec.features[names[0]].pooling_weights(values)
-        if values.truncated:
-            encoded.truncated[names[0]] = values.truncated
-        if len(values.unreadable):
-            encoded.unreadable[names[0]] = values.unreadable
-
-        cross_members = self._cross_members.intersection(names)
-        numbers = encoder.numbers_of(values.distinct)
-        if numbers is None or cross_members or bucketed:
-            ids = encoder.ids_of(values.distinct)
-        if numbers is not None:
-            encoded.fields.update(zip(names, by_feature(numbers.astype(np.float32)), strict=True))
-            for position, name in enumerate(names):
-                if name in bucketed:
-                    encoded.bucket_ids[name] = by_feature(ids)[position]
-        elif weights is not None:
-            encoded.fields[names[0]] = _field(by_feature(ids)[0], values.offsets, weights)
-        else:
-            encoded.fields.update(zip(names, by_feature(ids), strict=True))
-        if cross_members:
-            hashes = by_feature(encoder.tokens_of(ids))
-            for name in cross_members:
-                tokens[name] = Tokens(hashes[names.index(name)], values.offsets, weights)
-        if not keyed.isdisjoint(names):
-            for name, hashes in zip(names, by_feature(encoder.key_hashes_of(values.distinct)), strict=True):
-                if name in keyed:
-                    encoded.key_hashes[name] = Tokens(hashes, values.offsets)
+    def encode_slices(self, raw: RawRows, context: RawRows | None = None) -> Iterator[Encoded]:
+        """Yields `encode` of consecutive slices of the rows, each small enough for bounded memory."""
+        count = raw.rows
+        for rows in self.spec.slices(count):
+            yield self.encode(raw.sliced(rows) if rows.start or rows.stop < count else raw, context=context)
 
     def names(self, feature: str, ids: pa.Array) -> pa.Array:
         """Returns what each of a feature's ids stands for, as text."""
@@ -297,9 +212,3 @@ class Encoding:
         if original := footer.get(encoding._digest.encode()):
             encoding.id = original.decode()
         return encoding
-
-
-def _field(ids: np.ndarray, offsets: np.ndarray | None, weights: np.ndarray | None) -> Field:
-    if offsets is None or weights is None:
-        return ids
-    return Bag(offsets, ids, weights.clip(-1e30, 1e30).astype(np.float32))

@@ -1,18 +1,39 @@
 """Turns encoded fields, which are columns, into the row-major matrices that a network takes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from clickcross.common.hashing import kernel
 from clickcross.common.prefetch import prefetch
 from clickcross.features import ragged
-from clickcross.features.encoding.encoding import Field
+from clickcross.features.encoding.encoded import Encoded, Field
 from clickcross.features.ragged import Bag
 
 TILE_ROWS = 64
+
+
+class NetworkInputs(NamedTuple):
+    """A batch of encoded rows, as a network takes it."""
+
+    # [rows, id fields], and [rows, number fields] if there are any.
+    ids: np.ndarray
+    numbers: np.ndarray | None
+    # For each bag, what `items_of` returns.
+    bags: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]
+
+
+def network_inputs(encoded: Encoded, max_rows: int) -> Iterator[NetworkInputs]:
+    """Yields the rows in order, in at least one batch of at most `max_rows`."""
+    for start in range(0, max(encoded.rows, 1), max_rows):
+        stop = min(start + max_rows, encoded.rows)
+        yield NetworkInputs(
+            encoded.ids[:, start:stop].T.copy(),
+            encoded.numbers[:, start:stop].T.copy() if len(encoded.numbers) else None,
+            [items_of(bag, start, stop) for bag in encoded.bags.values()],
+        )
 
 
 def matrix_of(

@@ -1,20 +1,17 @@
 """Converts a caller's Python values to Arrow columns. A value's text never depends on the values beside it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
-from functools import cache, partial
 from itertools import chain
-from operator import itemgetter
 from types import NoneType
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from clickcross.common.columns import match_column, require_column
 from clickcross.common.errors import InputError
 from clickcross.common.parquet import single_array
 from clickcross.features.parsing.values import NO_TEXTS, as_json, as_text
@@ -57,54 +54,6 @@ class ListColumns(Mapping[str, pa.Array]):
                 return texts
         types = _types_of(values)
         return _column_of_list(values, types) if types <= SCALARS else None
-
-
-def columns_of_records(
-    records: Sequence[Any], names: Sequence[str], on_absent: Callable[[str], None]
-) -> list[list[Any]]:
-    """Returns a list of values for each name. A value that a record lacks is missing.
-
-    A record's keys are matched as by `match_column`. `on_absent` is called with each name that no record has.
-
-    Raises:
-        InputError: A record is not a mapping, or has keys but none of the names.
-    """
-    if set(map(type, records)) <= {dict}:
-        with suppress(KeyError):
-            return _columns_by_exact_keys(records, names)
-    matched = []
-    match_keys = cache(partial(_match_keys, names))
-    for record in records:
-        if not hasattr(mapping := record.asDict() if hasattr(record, "asDict") else record, "items"):
-            raise InputError(f"A record to score must map names to values, not be {record!r}.")
-        # A pandas Series iterates over its values.
-        keys = tuple(mapping.keys())
-        matched.append({name: mapping[key] for name, key in match_keys(keys).items()})
-        if not matched[-1] and keys:
-            require_column(names[0], list(map(str, keys)), "a record to score")
-    for name in set(names).difference(*matched):
-        on_absent(name)
-    return [[record.get(name) for record in matched] for name in names]
-
-
-def _match_keys(names: Sequence[str], keys: tuple[Any, ...]) -> dict[str, Any]:
-    """Returns the key that each name matches, for the names that match one."""
-    spelled = {str(key): key for key in keys}
-    found = {name: name if name in spelled else match_column(name, spelled) for name in names}
-    return {name: spelled[text] for name, text in found.items() if text is not None}
-
-
-def _columns_by_exact_keys(records: Sequence[dict[Any, Any]], names: Sequence[str]) -> list[list[Any]]:
-    if len(records) > 1:
-        # Records from one parser share their keys, and a dict lookup is fastest with the identical object.
-        interned = {key: key for key in records[0]}
-        names = [interned[name] for name in names]
-    # With one name, itemgetter would give no tuple.
-    getter = itemgetter(*names, names[0])
-    values = []
-    for record in records:
-        values += getter(record)
-    return [values[position :: len(names) + 1] for position in range(len(names))]
 
 
 def column_of(values: Any) -> pa.Array:

@@ -24,7 +24,8 @@ from clickcross.jobs.pipeline.promotion import earlier_challengers
 from clickcross.jobs.pipeline.training import train_weights
 from clickcross.serving.bundle import BaselineConfig, Manifest
 from clickcross.serving.model_registry import Registry
-from clickcross.serving.scorer import Predictor, Scorer
+from clickcross.serving.predictor import Predictor
+from clickcross.serving.scorer import Scorer
 from clickcross.train.engine.outcome import WEIGHTS_FILE
 from clickcross.train.evaluation.decision import GateDecision
 from clickcross.train.evaluation.gate import Baseline, ChampionMetrics
@@ -146,7 +147,7 @@ class Baselines:
         # With the same config but another spec, its histories count clicks that serving cannot have.
         if not self._is_config_changed and Encoding.stored_spec(folder).declared != self._config.spec:
             return None
-        return Baseline(self._holdout.score(folder, Scorer(folder)).logits)
+        return Baseline(self._holdout.score(folder, Scorer(folder).predictor).logits)
 
     def _retrained(self, champion: Manifest, baseline: BaselineConfig) -> Baseline | None:
         """Returns the baseline config, trained on the challenger's rows."""

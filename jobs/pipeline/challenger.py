@@ -17,7 +17,7 @@ from clickcross.jobs.pipeline.retrain_policy import settings_fingerprint
 from clickcross.jobs.pipeline.training import TrainedWeights, train_weights
 from clickcross.serving.bundle import MANIFEST_FILE, Lineage, Manifest, checksums_of
 from clickcross.serving.model_registry import Registry
-from clickcross.serving.scorer import Predictor
+from clickcross.serving.predictor import Predictor
 from clickcross.train.engine.checkpoint import CHECKPOINT_FILE
 from clickcross.train.engine.job import EVALUATED_FILE
 from clickcross.train.engine.outcome import WEIGHTS_FILE

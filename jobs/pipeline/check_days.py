@@ -324,7 +324,7 @@ class DayChecker:
             self._scorer.folder, [day]
         )
         logits, labels, weights, _ = score_events(
-            self._events.sample(day, SCORED_ROWS, spec.columns), self._scorer, history
+            self._events.sample(day, SCORED_ROWS, spec.columns), self._scorer.predictor, history
         )
         auc = metrics_of(logits, labels, weights)["auc"]
         expected = champion.gate.metrics["auc"] - 2 * auc_error(

@@ -16,7 +16,7 @@ from clickcross.etl.stages.split import Split
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.history_table import load_history_tables
 from clickcross.features.parsing.values import as_text, canonical_ids
-from clickcross.serving.scorer import Predictor
+from clickcross.serving.predictor import Predictor
 from clickcross.train.evaluation.breakdowns import Scores
 
 

@@ -86,7 +86,7 @@ def embeddings(
 def _vectors_of(scorer: Scorer, name: str) -> np.ndarray:
     """Returns the vector of each of the feature's ids. Raises `InputError` if they stand for no values."""
     spec = scorer.encoding.spec
-    table = scorer.network.deep
+    table = scorer.predictor.network.deep
     if not table.names:
         raise InputError(
             f"{scorer.manifest.id} has no embeddings, as its model is {scorer.manifest.model.name}. "

@@ -185,8 +185,7 @@ class _LabelledFiles:
             batch = batch.filter(is_good)
             self._count_learned(batch)
             raw = raw_rows(log, batch, self._scorer)
-            logits = self._scorer.logits(raw, self.problems)
-            self._scorer.review(raw, self.problems)
+            logits = torch.from_numpy(self._scorer.logits(raw, self.problems))
             ids = {name: as_ids(name, self._texts(batch, name)) for name in self._settings.columns}
             scores.add(Scores(logits, torch.tensor(labels[is_good]), torch.tensor(weights[is_good]), ids))
             progress.report("Scoring", self.problems.rows, 0)

@@ -8,9 +8,8 @@ from clickcross.common.paths import atomically, copy_file, files_under, parse_pa
 from clickcross.jobs.config.schema import ConfigLike
 from clickcross.jobs.scoring.rows import find_bundle
 from clickcross.serving.onnx_export import write_onnx
+from clickcross.serving.onnx_network import ONNX_FILE
 from clickcross.serving.scorer import Scorer
-
-ONNX_FILE = "model.onnx"
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,7 @@ def export(
     """
     out = parse_path(out).absolute()
     scorer = Scorer(find_bundle(model, config))
+    predictor = scorer.predictor
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out must name a new or empty folder, and {out} is neither.")
     with atomically(out) as draft:
@@ -52,5 +52,5 @@ def export(
                 copy_file(file, draft / str(file.relative_to(scorer.folder)))
         # A manifest of format 1 may hold secrets, which loading it drops.
         scorer.manifest.save(draft)
-        difference = write_onnx(scorer.network, scorer.fields, draft / ONNX_FILE)
+        difference = write_onnx(predictor.network, predictor.fields, draft / ONNX_FILE)
     return ExportResult(scorer.manifest.id, out, difference)

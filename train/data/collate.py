@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from clickcross.features.encoding.encoding import Field
+from clickcross.features.encoding.encoded import Field
 from clickcross.features.encoding.matrices import items_of, matrix_of
 from clickcross.features.ragged import Bag
 from clickcross.train.data.batch import Features, Items

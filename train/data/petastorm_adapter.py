@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from clickcross.common.row_groups import RowGroup
-from clickcross.features.encoding.encoding import Field
+from clickcross.features.encoding.encoded import Field
 from clickcross.features.ragged import Bag
 
 # The type of a column of each shape. A bag has none, since Petastorm takes no lists of different lengths.

@@ -18,7 +18,7 @@ from clickcross.common.columns import LABEL, ORDER, WEIGHT
 from clickcross.common.errors import ClickcrossError
 from clickcross.common.row_groups import RowGroup
 from clickcross.common.threads import prefetched
-from clickcross.features.encoding.encoding import Field
+from clickcross.features.encoding.encoded import Field
 from clickcross.train.data.batch import Batch
 from clickcross.train.data.collate import collate
 from clickcross.train.data.fields import Fields

@@ -26,7 +26,7 @@ from clickcross.jobs.analysis.experiments.sandbox import EncodedWindow, open_wor
 from clickcross.jobs.config.file import assign, yaml_scalar
 from clickcross.jobs.config.schema import Config, ConfigLike, DateLike, as_date, load_config, validated
 from clickcross.jobs.pipeline.check_days import DayChecker
-from clickcross.serving.scorer import Predictor
+from clickcross.serving.predictor import Predictor
 from clickcross.train.engine.outcome import Outcome
 from clickcross.train.evaluation.breakdowns import (
     Difference,

@@ -12,11 +12,12 @@ import torch
 from clickcross.common import progress
 from clickcross.common.columns import name_key
 from clickcross.etl.stages.events import LabelledRows
-from clickcross.features.encoding.encoding import Encoding, Field, joined_field
+from clickcross.features.encoding.encoded import Field, joined_field
+from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import load_history_tables
 from clickcross.features.encoding.rows import RawRows
 from clickcross.features.encoding.spec import Spec
-from clickcross.serving.scorer import Predictor
+from clickcross.serving.predictor import Predictor
 
 PROGRESS_TITLE = "Permuting the fields"
 

@@ -19,7 +19,7 @@ from clickcross.jobs.pipeline.commands import ingest_span
 from clickcross.jobs.pipeline.holdout_scores import score_events
 from clickcross.jobs.pipeline.locked_warehouse import locked_warehouse
 from clickcross.jobs.pipeline.training import TrainedWeights, train_weights
-from clickcross.serving.scorer import Predictor
+from clickcross.serving.predictor import Predictor
 from clickcross.train.engine.outcome import WEIGHTS_FILE
 from clickcross.train.evaluation.breakdowns import Scores
 

@@ -13,7 +13,8 @@ from clickcross.etl.stages.events import Events
 from clickcross.etl.stages.history import HistoryTables
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.cross_hash import Tokens, crossed
-from clickcross.features.encoding.encoding import Encoding, joined_field
+from clickcross.features.encoding.encoded import joined_field
+from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import fold_of, load_history_tables
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds import History

@@ -120,8 +120,8 @@ def test_the_contributions_sum_to_the_logit_whatever_rows_come_with_it(bundle):
 
 def test_each_value_is_written_with_the_vector_that_the_model_looks_up(bundle, cli):
     scorer = Scorer(bundle)
-    looked_up = scorer.network.deep(next(scorer.batches(scorer.raw(ROWS))))
-    expected = looked_up[:, scorer.network.deep.pooled_names.index("device")]
+    looked_up = scorer.predictor.network.deep(next(scorer.predictor.batches(scorer.raw(ROWS))))
+    expected = looked_up[:, scorer.predictor.network.deep.pooled_names.index("device")]
     for name in ("out.parquet", "out.jsonl", "out.csv"):
         assert cli("embeddings", "device", "--out", name, "--model", bundle).exit_code == 0
     from_csv = pl.read_csv("out.csv").select("value", vector=pl.concat_list(pl.exclude("value")))

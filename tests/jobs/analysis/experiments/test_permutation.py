@@ -40,15 +40,15 @@ def test_a_source_is_permuted_across_days_with_its_derived_fields_and_a_cross_al
         day(8): paths,
         day(9): {name: path.parent / "../history" / path.name for name, path in paths.items()},
     }
-    found = permuted_logits(scorer, parts, history, np.random.default_rng(0))
+    found = permuted_logits(scorer.predictor, parts, history, np.random.default_rng(0))
     donors = np.random.default_rng(0).permutation(300)
     assert list(found) == scorer.encoding.spec.fields
     for name, column in [("ad_id", "ad_id"), ("price", "price"), ("user_id", "user_id"), ("hour", "time")]:
         expected = scorer.predict(rows.with_columns(rows[column].gather(donors)))
         np.testing.assert_allclose(found[name].sigmoid(), expected, rtol=1e-5, err_msg=name)
-    wide = scorer.network.wide
+    wide = scorer.predictor.network.wide
     weights = wide.weight[wide.owner_rows["device_x_slot"]][
         scorer.encode(rows)["device_x_slot"].to_pylist(), 0
     ]
-    expected = scorer.logits(scorer.raw(rows)) - weights + weights[donors]
+    expected = scorer.predictor.logits(scorer.raw(rows)) - weights + weights[donors]
     torch.testing.assert_close(found["device_x_slot"], expected)

@@ -1,0 +1,74 @@
+"""An exported network, run by ONNX Runtime. Nothing here imports torch."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from clickcross.common.errors import DamagedFile
+from clickcross.common.paths import children, copy_file, is_remote
+from clickcross.features.encoding.encoded import Encoded
+from clickcross.features.encoding.matrices import NetworkInputs, network_inputs
+
+ONNX_FILE = "model.onnx"
+OUTPUT = "p_click"
+# More rows at once would push the activations out of the cache.
+FORWARD_ROWS = 1024
+REMEDY = "Copy the export again, or make a new one with `clickcross export`."
+
+
+def named_inputs(inputs: NetworkInputs) -> dict[str, np.ndarray]:
+    """Returns the inputs under their names in the exported network."""
+    named = {"ids": inputs.ids} if inputs.numbers is None else {"ids": inputs.ids, "numbers": inputs.numbers}
+    for index, items in enumerate(inputs.bags):
+        named |= {
+            f"bag{index}_{name}": part for name, part in zip(("rows", "ids", "weights"), items, strict=True)
+        }
+    return named
+
+
+class OnnxNetwork:
+    """The network of the export in a folder, on this many threads; by default one for each core.
+
+    Raises:
+        DamagedFile: ONNX Runtime cannot load it.
+    """
+
+    def __init__(self, folder: Path, threads: int | None = None) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or 0
+        # Idle threads would spin, and take the cores from whatever runs between two calls.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        with (
+            TemporaryDirectory(prefix="clickcross-") if is_remote(folder) else nullcontext(folder) as location
+        ):
+            local = Path(location)
+            # A large network has its weights in a second file.
+            for file in children(folder, f"{ONNX_FILE}*") if is_remote(folder) else ():
+                copy_file(file, local / file.name)
+            try:
+                self._session = onnxruntime.InferenceSession(
+                    local / ONNX_FILE, options, ["CPUExecutionProvider"]
+                )
+            # ONNX Runtime's errors share no other base class.
+            except Exception as error:
+                raise DamagedFile(folder / ONNX_FILE, REMEDY) from error
+
+    def predict(self, encoded: Encoded) -> np.ndarray:
+        """Returns the click probabilities of encoded rows."""
+        if not encoded.rows:
+            return np.empty(0, np.float32)
+        parts = [
+            self._session.run([OUTPUT], named_inputs(inputs))[0]
+            for inputs in network_inputs(encoded, FORWARD_ROWS)
+        ]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def predict_logits(self, encoded: Encoded) -> np.ndarray:
+        """Returns the logits of encoded rows, as far as the probabilities tell them."""
+        precision = np.finfo(np.float32).epsneg
+        probabilities = self.predict(encoded).clip(precision, 1 - precision)
+        return np.log(probabilities) - np.log1p(-probabilities)

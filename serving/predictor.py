@@ -1,0 +1,80 @@
+"""A trained network in torch, with the encoding that feeds it."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from clickcross.common.errors import InputError
+from clickcross.features.encoding.encoded import Encoded, Field
+from clickcross.features.encoding.encoding import Encoding
+from clickcross.features.encoding.matrices import network_inputs
+from clickcross.features.encoding.rows import RawRows
+from clickcross.features.ragged import Bag
+from clickcross.train.data.batch import Features, Items
+from clickcross.train.data.collate import collate
+from clickcross.train.data.fields import Fields
+from clickcross.train.nn.network import Network
+from clickcross.train.settings import ModelSettings
+from clickcross.train.tensor_files import load_tensors
+
+FORWARD_ROWS = 1024
+
+
+class Predictor:
+    """An encoding and the network that was trained on it."""
+
+    def __init__(self, encoding: Encoding, model: ModelSettings, weights: Path) -> None:
+        self.encoding = encoding
+        self.fields = Fields.of(encoding)
+        with torch.random.fork_rng(devices=[]):
+            self.network = Network(self.fields, model).eval()
+        try:
+            # Copied, since the tables' own memory is aligned and on huge pages.
+            self.network.load_state_dict(load_tensors(weights))
+        except RuntimeError as error:
+            raise InputError(
+                f"The weights in {weights.parent} do not fit the model {model.name}: {error}"
+            ) from None
+        self._lookup = self.network.prepare_for_inference()
+        self._batch_rows = min(FORWARD_ROWS, self.network.model.micro_batch_rows)
+
+    def logits(self, raw: RawRows) -> torch.Tensor:
+        """Returns each raw row's logit."""
+        return self._forward(self.batches(raw))
+
+    def batches(self, raw: RawRows) -> Iterator[Features]:
+        """Encodes the rows, and yields them in batches for the network."""
+        for encoded in self.encoding.encode_slices(raw):
+            yield from self.batches_of(encoded)
+
+    def batches_of(self, encoded: Encoded) -> Iterator[Features]:
+        """Yields encoded rows in batches for the network."""
+        for ids, numbers, bags in network_inputs(encoded, self._batch_rows):
+            yield Features(
+                self.fields.layout,
+                torch.from_numpy(ids),
+                None if numbers is None else torch.from_numpy(numbers),
+                tuple(Items(*map(torch.from_numpy, items)) for items in bags) if bags else (),
+            )
+
+    def logits_of(self, fields: Mapping[str, Field]) -> torch.Tensor:
+        """Returns the logits of rows that are given as encoded fields."""
+        first = next(iter(fields.values()))
+        rows = len(first.offsets) - 1 if isinstance(first, Bag) else len(first)
+        edges = [*range(0, max(rows, 1), self._batch_rows), rows]
+        return self._forward(iter(collate(self.fields.layout, [list(fields.values())], edges)))
+
+    def predict_logits(self, encoded: Encoded) -> np.ndarray:
+        """Returns the logits of encoded rows."""
+        return self._forward(self.batches_of(encoded)).numpy()
+
+    def predict(self, encoded: Encoded) -> np.ndarray:
+        """Returns the click probabilities of encoded rows."""
+        return self._forward(self.batches_of(encoded)).sigmoid().numpy()
+
+    def _forward(self, batches: Iterator[Features]) -> torch.Tensor:
+        with torch.inference_mode():
+            parts = [self.network(features, self._lookup) for features in batches]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
