@@ -46,8 +46,8 @@ class Predictor:
 
     def batches(self, raw: RawRows) -> Iterator[Features]:
         """Encodes the rows, and yields them in batches for the network."""
-        for encoded in self.encoding.encode_slices(raw):
-            yield from self.batches_of(encoded)
+        for rows in self.encoding.slices_of(raw):
+            yield from self.batches_of(self.encoding.encode(rows))
 
     def batches_of(self, encoded: Encoded) -> Iterator[Features]:
         """Yields encoded rows in batches for the network."""

@@ -150,12 +150,12 @@ class Preparer:
         Raises:
             InputError: A value cannot be read, or is an id that has lost its spelling.
         """
-        for encoded in self.encoding.encode_slices(raw, context):
-            self._review(encoded, problems, raw, context)
-            yield encoded
+        for rows in self.encoding.slices_of(raw):
+            yield self._encode_and_check(rows, problems, context)
 
-    def _review(self, encoded: Encoded, problems: Problems, raw: RawRows, context: RawRows | None) -> None:
-        """It comes after encoding, which finds the columns that hold only text and so need no check."""
+    def _encode_and_check(self, raw: RawRows, problems: Problems, context: RawRows | None = None) -> Encoded:
+        encoded = self.encoding.encode(raw, context=context)
+        # After encoding, which finds the columns that hold only text and so need no check.
         self._typed_ids.require_faithful(raw)
         if context is not None:
             self._typed_ids.require_faithful(context)
@@ -166,7 +166,8 @@ class Preparer:
                 name,
                 texts[0].as_py(),
             )
-        self.monitor.observe(encoded)
+        self.monitor.observe(encoded, raw, context)
+        return encoded
 
     def warn_of_absence(self, column: str) -> None:
         """Warns, once for each column, that the records lack it."""
@@ -212,9 +213,7 @@ class Preparer:
         return RawRows(columns, times, self._history)
 
     def _encoded(self, rows: Rows) -> Encoded:
-        raw = self.raw(rows)
-        self._review(encoded := self.encoding.encode(raw), Problems(), raw, None)
-        return encoded
+        return self._encode_and_check(self.raw(rows), Problems())
 
 
 def _column_names(table: Rows) -> Iterable[Any]:

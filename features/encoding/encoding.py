@@ -111,11 +111,11 @@ class Encoding:
         """
         return self._row_encoder.encode(raw, bucketed, keyed, context)
 
-    def encode_slices(self, raw: RawRows, context: RawRows | None = None) -> Iterator[Encoded]:
-        """Yields `encode` of consecutive slices of the rows, each small enough for bounded memory."""
+    def slices_of(self, raw: RawRows) -> Iterator[RawRows]:
+        """Yields consecutive slices of the rows, each small enough to encode in bounded memory."""
         count = raw.rows
         for rows in self.spec.slices(count):
-            yield self.encode(raw.sliced(rows) if rows.start or rows.stop < count else raw, context=context)
+            yield raw.sliced(rows) if rows.start or rows.stop < count else raw
 
     def names(self, feature: str, ids: pa.Array) -> pa.Array:
         """Returns what each of a feature's ids stands for, as text."""
