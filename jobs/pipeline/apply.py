@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from clickcross.common.errors import NeedsAttention
 from clickcross.common.progress import timed
 from clickcross.etl.stages.cross_stats import CrossStatsStage
 from clickcross.etl.stages.encode import EncodeStage
@@ -15,6 +16,7 @@ from clickcross.jobs.pipeline.promotion import is_refused_too_often, promote_cha
 from clickcross.jobs.pipeline.refresh_history import refresh_history
 from clickcross.jobs.pipeline.results import FeaturesResult, RunResult
 from clickcross.jobs.pipeline.runs_table import record_runs
+from clickcross.jobs.pipeline.tracking.pending import log_pending, mark_pending
 from clickcross.serving.bundle import Manifest
 from clickcross.serving.model_registry import Registry
 
@@ -61,9 +63,23 @@ def train_model(
 ) -> RunResult:
     """Trains and gates the model that is due, if any, and with `promote` makes it the champion if it passes.
 
+    Then it logs to MLflow, if that is in use.
+
     Raises:
         NeedsAttention: A person must decide about the challenger. See `promote_challenger`.
     """
+    try:
+        result = _train_and_promote(warehouse, plan, model, features, promote)
+    except NeedsAttention:
+        log_pending(Registry(warehouse.models))
+        raise
+    log_pending(Registry(warehouse.models))
+    return result
+
+
+def _train_and_promote(
+    warehouse: Warehouse, plan: RunPlan, model: ModelPlan | None, features: FeaturesResult, promote: bool
+) -> RunResult:
     registry = Registry(warehouse.models)
     seconds = {"train": 0.0}
     try:
@@ -149,6 +165,7 @@ def _train_or_load(warehouse: Warehouse, plan: RunPlan, model: ModelPlan) -> tup
         # torch takes seconds to import, which a run with nothing to do should not pay.
         from clickcross.jobs.pipeline.challenger import train_challenger
 
+        mark_pending(Registry(warehouse.models), model.id)
         train_challenger(warehouse, plan, model)
     record_runs(warehouse)
     return Manifest.load(Registry(warehouse.models).folder(model.id)), is_new

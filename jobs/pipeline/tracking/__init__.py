@@ -1,0 +1,1 @@
+"""Logging each trained model to MLflow."""
