@@ -24,7 +24,12 @@ class Line(NamedTuple):
 
 
 def timed(
-    work: str, ours: float, peer: str, peer_seconds: float, target: float, notes: tuple[str, str] = ("", "")
+    work: str,
+    ours: float,
+    peer: str,
+    peer_seconds: float,
+    target: float | None,
+    notes: tuple[str, str] = ("", ""),
 ) -> Line:
     """Returns the line for two times in seconds."""
 

@@ -1,0 +1,1 @@
+"""The serving benchmarks: `python -m benchmarks.serving`."""
