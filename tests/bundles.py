@@ -1,0 +1,42 @@
+"""Tiny bundles and warehouses of them, made from a stored one with no Spark and no training."""
+
+import shutil
+from datetime import timedelta
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+from support import released_project
+
+from clickcross.serving.bundle import Checksum, Manifest
+from clickcross.serving.model_registry import Registry
+from clickcross.train.engine.outcome import WEIGHTS_FILE
+
+
+def stored_registry(folder):
+    """A project with two DeepFM bundles, and its registry. They have ids, numbers, a time, histories and crosses."""
+    project = released_project(folder, "format-3")
+    return project, Registry(project.warehouse / "models")
+
+
+def variant(bundle, number, parent=None):
+    """A copy of a bundle, beside it or in `parent`, with an id and weights of its own. Returns its folder."""
+    manifest = Manifest.load(bundle)
+    manifest.id = f"{manifest.id[:-10]}{number:010}"
+    manifest.created += timedelta(microseconds=number)
+    folder = shutil.copytree(bundle, (parent or bundle.parent) / manifest.id)
+    rng = np.random.default_rng(number)
+    weights = load_file(folder / WEIGHTS_FILE)
+    for name, values in weights.items():
+        if name.endswith("weight"):
+            weights[name] = values + rng.normal(0, 0.05, values.shape).astype(values.dtype)
+    save_file(weights, folder / WEIGHTS_FILE)
+    manifest.checksums[WEIGHTS_FILE] = Checksum.of(folder / WEIGHTS_FILE)
+    manifest.save(folder)
+    return folder
+
+
+def damage(path):
+    """Flips one bit near the end of a file. It still opens, so only its checksum tells."""
+    content = bytearray(path.read_bytes())
+    content[-4] ^= 1
+    path.write_bytes(content)
