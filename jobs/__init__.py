@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from clickcross.jobs.scoring.export import export as export
     from clickcross.jobs.scoring.score import score as score
     from clickcross.jobs.scoring.score_spark import score_spark as score_spark
+    from clickcross.jobs.scoring.serve import serve as serve
     from clickcross.serving.preparer import Preparer as Preparer
     from clickcross.serving.scorer import Scorer as Scorer
 
@@ -76,6 +77,7 @@ _MODULES = {
     "jobs.scoring.export": ["export"],
     "jobs.scoring.score": ["score"],
     "jobs.scoring.score_spark": ["score_spark"],
+    "jobs.scoring.serve": ["serve"],
     "serving.preparer": ["Preparer"],
     "serving.scorer": ["Scorer"],
 }

@@ -18,7 +18,7 @@ def stored_registry(folder):
     return project, Registry(project.warehouse / "models")
 
 
-def variant(bundle, number, parent=None):
+def variant(bundle, number, parent=None, noise=0.05):
     """A copy of a bundle, beside it or in `parent`, with an id and weights of its own. Returns its folder."""
     manifest = Manifest.load(bundle)
     manifest.id = f"{manifest.id[:-10]}{number:010}"
@@ -28,7 +28,7 @@ def variant(bundle, number, parent=None):
     weights = load_file(folder / WEIGHTS_FILE)
     for name, values in weights.items():
         if name.endswith("weight"):
-            weights[name] = values + rng.normal(0, 0.05, values.shape).astype(values.dtype)
+            weights[name] = values + rng.normal(0, noise, values.shape).astype(values.dtype)
     save_file(weights, folder / WEIGHTS_FILE)
     manifest.checksums[WEIGHTS_FILE] = Checksum.of(folder / WEIGHTS_FILE)
     manifest.save(folder)

@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from clickcross.jobs.cli.commands import analysis, onboarding, operations, pipeline, scoring
+from clickcross.jobs.cli.commands import analysis, onboarding, operations, pipeline, scoring, serving
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for module in (onboarding, pipeline, operations, scoring, analysis):
+for module in (onboarding, pipeline, operations, scoring, serving, analysis):
     app.add_typer(module.app)
 
 

@@ -14,7 +14,9 @@ def require_access(headers: Headers, settings: ServerSettings) -> None:
     if settings.token:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         if not (hmac.compare_digest(token.strip(), settings.token.encode()) and scheme.lower() == b"bearer"):
-            raise Refusal("unauthorized", "Send the server's token in the header 'Authorization: Bearer TOKEN'.")
+            raise Refusal(
+                "unauthorized", "Send the server's token in the header 'Authorization: Bearer TOKEN'."
+            )
     elif not settings.no_auth:
         # Any web page can make a browser call loopback, directly or by pointing its own name there.
         host = b"//" + headers.get(b"host", b"localhost")

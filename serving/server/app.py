@@ -94,7 +94,11 @@ class App:
         await response(scope, receive, send)
 
     async def _admit(
-        self, endpoint: str, headers: Headers, receive: Receive, answer: Callable[[bytes, Headers], Awaitable[Response]]
+        self,
+        endpoint: str,
+        headers: Headers,
+        receive: Receive,
+        answer: Callable[[bytes, Headers], Awaitable[Response]],
     ) -> Response:
         """Receives a body within the limits, and answers it."""
         start = time.perf_counter()
@@ -135,9 +139,14 @@ class App:
         if size > settings.max_body_bytes:
             raise too_large("The body", settings.max_body_bytes)
         if self._metrics.in_flight >= settings.max_queue:
-            raise Refusal("overloaded", f"{settings.max_queue:,} requests are waiting, which is the limit (--max-queue).")
+            raise Refusal(
+                "overloaded",
+                f"{settings.max_queue:,} requests wait, which is the limit (--max-queue).",
+            )
         if self._held_bytes - held + size > self._max_held_bytes:
-            raise Refusal("overloaded", "The requests that are waiting leave no room for a body of this size.")
+            raise Refusal(
+                "overloaded", "The requests that are waiting leave no room for a body of this size."
+            )
 
     async def _predict(self, body: bytes, headers: Headers) -> Response:
         settings = self._settings
@@ -170,7 +179,9 @@ class App:
         """Returns the model that serves. Raises `Refusal` if the path names another."""
         scorer = self._follower.scorer
         if (name := request.path_params["name"]) != self._settings.name:
-            raise Refusal("not_found", f"There is no model {name!r}. This one's --name is {self._settings.name!r}.")
+            raise Refusal(
+                "not_found", f"There is no model {name!r}. This one's --name is {self._settings.name!r}."
+            )
         if (version := request.path_params.get("version")) not in (None, scorer.manifest.id):
             raise Refusal("not_found", f"The version {version!r} is not the one that serves.")
         return scorer
@@ -184,10 +195,14 @@ class App:
     async def _model_ready(self, request: Request) -> Response:
         self._named_model(request)
         readiness = await self._ready(request)
-        return readiness._replace(body=encode({"name": self._settings.name, "ready": readiness.status == 200}))
+        return readiness._replace(
+            body=encode({"name": self._settings.name, "ready": readiness.status == 200})
+        )
 
     async def _model_metadata(self, request: Request) -> Response:
-        return Response(encode(open_inference.model_metadata(self._settings.name, self._named_model(request))))
+        return Response(
+            encode(open_inference.model_metadata(self._settings.name, self._named_model(request)))
+        )
 
     async def _server_metadata(self, request: Request) -> Response:
         return Response(encode(open_inference.server_metadata()))
@@ -206,7 +221,11 @@ class App:
         elif isinstance(error, HTTPException):
             allowed = (error.headers or {}).get("Allow")
             kind = "wrong_method" if allowed else "not_found"
-            message = f"This path takes {allowed}." if allowed else "There is no such path. /openapi.json lists them."
+            message = (
+                f"This path takes {allowed}."
+                if allowed
+                else "There is no such path. /openapi.json lists them."
+            )
         else:
             log.warning("A request failed unexpectedly: %.500r", error, exc_info=error)
             message = f"The request failed: {error!r:.500}"

@@ -104,7 +104,9 @@ class ScoringQueue:
         """Halves each range of rows that fails, down to the bad rows. It yields between two calls."""
         rows, context = query
         scores = Scores([None] * len(rows), {})
-        ranges = [(start, min(start + CALL_ROWS, len(rows))) for start in range(0, len(rows), CALL_ROWS)][::-1]
+        ranges = [(start, min(start + CALL_ROWS, len(rows))) for start in range(0, len(rows), CALL_ROWS)][
+            ::-1
+        ]
         has_failed = False
         while ranges:
             start, stop = ranges.pop()
@@ -121,7 +123,9 @@ class ScoringQueue:
                     scores.errors[start] = self._message_of(error)
             if len(scores.errors) > MAX_BAD_ROWS:
                 index, message = next(iter(scores.errors.items()))
-                raise Refusal("unscorable", f"Over {MAX_BAD_ROWS:,} rows are bad. The first is row {index}: {message}")
+                raise Refusal(
+                    "unscorable", f"Over {MAX_BAD_ROWS:,} rows are bad. The first is row {index}: {message}"
+                )
             if ranges:
                 yield
         return scores

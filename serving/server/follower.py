@@ -14,6 +14,7 @@ from clickcross.common.errors import InputError
 from clickcross.common.paths import is_remote, parse_path, store_of
 from clickcross.serving.bundle import SCORING_FILES, Manifest
 from clickcross.serving.model_registry import Registry
+from clickcross.serving.onnx_network import ONNX_FILE
 from clickcross.serving.scorer import Scorer
 from clickcross.train.engine.outcome import WEIGHTS_FILE
 
@@ -119,8 +120,10 @@ class Follower:
 
     def _load(self, folder: Path) -> Scorer:
         manifest = Manifest.load(folder)
-        is_export = (folder / "model.onnx").exists()
-        manifest.require_files(folder, [name for name in SCORING_FILES if not (is_export and name == WEIGHTS_FILE)])
+        is_export = (folder / ONNX_FILE).exists()
+        manifest.require_files(
+            folder, [name for name in SCORING_FILES if not (is_export and name == WEIGHTS_FILE)]
+        )
         scorer = Scorer(folder, threads=self._threads)
         _warm_up(scorer)
         return scorer
@@ -138,7 +141,9 @@ class Follower:
         if (cause := str(error) or repr(error)) != self.failure:
             self.failure = cause
             self.failures += 1
-            log.warning("Serving %s, since the model at %s does not load: %s", kept.manifest.id, self._path, cause)
+            log.warning(
+                "Serving %s, since the model at %s does not load: %s", kept.manifest.id, self._path, cause
+            )
 
 
 def _listing(folder: Path) -> Hashable:

@@ -63,9 +63,13 @@ class Response(NamedTuple):
 def require_few_rows(rows: int, limit: int) -> None:
     """Raises `Refusal` if a request has more rows than the limit."""
     if rows > limit:
-        raise Refusal("too_many_rows", f"The request has {rows:,} rows, and the limit is {limit:,} (--max-rows).")
+        raise Refusal(
+            "too_many_rows", f"The request has {rows:,} rows, and the limit is {limit:,} (--max-rows)."
+        )
 
 
 def too_large(what: str, limit: int) -> Refusal:
     """Returns the refusal of something that is past the limit on a body's size."""
-    return Refusal("too_large", f"{what} is over {limit / (1 << 20):g} MiB, which is the limit (--max-body-mb).")
+    return Refusal(
+        "too_large", f"{what} is over {limit / (1 << 20):g} MiB, which is the limit (--max-body-mb)."
+    )

@@ -128,24 +128,34 @@ class _Collector:
 
         counts = [snapshot.counts for snapshot in self._snapshots]
         latency = HistogramMetricFamily(
-            "clickcross_request_duration_seconds", "From a request's headers to its response.", labels=["endpoint"]
+            "clickcross_request_duration_seconds",
+            "From a request's headers to its response.",
+            labels=["endpoint"],
         )
         for endpoint in ENDPOINTS:
             *buckets, seconds = map(sum, zip(*(count.latencies[endpoint] for count in counts), strict=True))
             bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
             latency.add_metric([endpoint], list(zip(bounds, accumulate(buckets), strict=True)), seconds)
         yield latency
-        errors = CounterMetricFamily("clickcross_errors", "Requests that were refused or failed.", labels=["kind"])
+        errors = CounterMetricFamily(
+            "clickcross_errors", "Requests that were refused or failed.", labels=["kind"]
+        )
         for kind in STATUSES:
             errors.add_metric([kind], sum(count.errors[kind] for count in counts))
         yield errors
         for name, description in COUNTERS.items():
-            yield CounterMetricFamily(f"clickcross_{name}", description, sum(getattr(count, name) for count in counts))
-        gauges = {name: Metric(f"clickcross_{name}", description, "gauge") for name, description in GAUGES.items()}
+            yield CounterMetricFamily(
+                f"clickcross_{name}", description, sum(getattr(count, name) for count in counts)
+            )
+        gauges = {
+            name: Metric(f"clickcross_{name}", description, "gauge") for name, description in GAUGES.items()
+        }
         for snapshot in self._snapshots:
             for name, labels, value in _gauges_of(snapshot):
                 if value is not None:
-                    gauges[name].add_sample(gauges[name].name, {"worker": str(snapshot.worker), **labels}, value)
+                    gauges[name].add_sample(
+                        gauges[name].name, {"worker": str(snapshot.worker), **labels}, value
+                    )
         yield from gauges.values()
 
 

@@ -49,7 +49,10 @@ def describe(scorer: Scorer, settings: ServerSettings) -> dict[str, Any]:
         "info": {"title": "clickcross", "version": metadata.version("clickcross")},
         "paths": paths,
         "security": [{"token": []}] if settings.token else [],
-        "components": {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
     }
 
 

@@ -134,7 +134,9 @@ def _await_ready(report: Connection) -> str:
     return outcome
 
 
-def _work(listener: socket.socket, settings: ServerSettings, index: int, folder: Path, report: Connection) -> None:
+def _work(
+    listener: socket.socket, settings: ServerSettings, index: int, folder: Path, report: Connection
+) -> None:
     """The main function of a worker's process."""
     # Ctrl-C reaches every process of the terminal, and the supervisor passes it on as SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)

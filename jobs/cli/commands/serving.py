@@ -21,7 +21,10 @@ app = typer.Typer()
 TokenFile = Annotated[
     Path | None,
     Option(
-        metavar="FILE", exists=True, dir_okay=False, help=f"The callers' token.  [default: ${defaults.TOKEN_VARIABLE}]"
+        metavar="FILE",
+        exists=True,
+        dir_okay=False,
+        help=f"The callers' token.  [default: ${defaults.TOKEN_VARIABLE}]",
     ),
 ]
 

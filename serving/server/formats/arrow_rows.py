@@ -91,7 +91,9 @@ def _decoded_bytes(array: pa.Array) -> int:
     if isinstance(data_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         return len(array) + _decoded_bytes(array.values)
     if data_type.num_fields or pa.types.is_dictionary(data_type):
-        raise Refusal("unsupported", f"A column of the type {data_type} cannot be scored. Cast it to a plain one.")
+        raise Refusal(
+            "unsupported", f"A column of the type {data_type} cannot be scored. Cast it to a plain one."
+        )
     if pa.types.is_string_view(data_type) or pa.types.is_binary_view(data_type):
         return len(array) + _sum(_lengths(array))
     return max(len(array), array.nbytes)

@@ -77,7 +77,11 @@ _request = msgspec.json.Decoder(InferenceRequest)
 
 def server_metadata() -> dict[str, Any]:
     """Returns the answer to GET /v2."""
-    return {"name": "clickcross", "version": metadata.version("clickcross"), "extensions": ["binary_tensor_data"]}
+    return {
+        "name": "clickcross",
+        "version": metadata.version("clickcross"),
+        "extensions": ["binary_tensor_data"],
+    }
 
 
 def model_metadata(name: str, scorer: Scorer) -> dict[str, Any]:
@@ -87,7 +91,9 @@ def model_metadata(name: str, scorer: Scorer) -> dict[str, Any]:
         "versions": [scorer.manifest.id],
         "platform": "clickcross",
         "inputs": [{"name": column, "datatype": "BYTES", "shape": [-1]} for column in scorer.columns],
-        "outputs": [{"name": output, "datatype": datatype, "shape": [-1]} for output, datatype in OUTPUTS.items()],
+        "outputs": [
+            {"name": output, "datatype": datatype, "shape": [-1]} for output, datatype in OUTPUTS.items()
+        ],
     }
 
 
@@ -100,7 +106,9 @@ def read_request(body: bytes, headers: Headers, max_rows: int) -> tuple[Inferenc
     request: InferenceRequest = decode(body[:position], _request, "The body must be an inference request")
     for output in request.outputs or ():
         if output.name not in OUTPUTS:
-            raise Refusal("malformed", f"There is no output {output.name!r}. Choose from: {', '.join(OUTPUTS)}.")
+            raise Refusal(
+                "malformed", f"There is no output {output.name!r}. Choose from: {', '.join(OUTPUTS)}."
+            )
     columns = {}
     for tensor in request.inputs:
         if tensor.name in columns:
@@ -199,7 +207,9 @@ def _as_written(numbers: np.ndarray) -> list[Any]:
 def _query_of(columns: dict[str, list[Any]]) -> Query:
     lengths = set(map(len, columns.values()))
     if len(lengths - {1}) > 1:
-        raise Refusal("malformed", f"The inputs must have the same number of rows, or one, not {sorted(lengths)}.")
+        raise Refusal(
+            "malformed", f"The inputs must have the same number of rows, or one, not {sorted(lengths)}."
+        )
     context = {name: values[0] for name, values in columns.items() if len(values) == 1 and len(lengths) > 1}
     varying = {name: values for name, values in columns.items() if name not in context}
     rows = [dict(zip(varying, row, strict=True)) for row in zip(*varying.values(), strict=True)]
