@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -37,6 +38,8 @@ log = logging.getLogger(__name__)
 LIVE_PATHS = ("/health/live", "/v2/health/live")
 READY_PATHS = ("/health/ready", "/v2/health/ready")
 MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+# The paths that need no token.
+PROBES = re.compile(r"(/v2)?/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready")
 # The bodies that a worker holds at once take at most this many times the limit on one.
 LARGEST_BODIES = 2
 MIN_HELD_BYTES = 64 << 20
@@ -79,7 +82,7 @@ class App:
         path = scope["path"]
         headers = dict(scope["headers"])
         try:
-            if not (path in LIVE_PATHS or path.endswith("/ready")):
+            if not PROBES.fullmatch(path):
                 require_access(headers, self._settings)
             if path == "/predict" and scope["method"] == "POST":
                 response = await self._admit("predict", headers, receive, self._predict)

@@ -34,8 +34,12 @@ def install_other_history(bundle, source):
     """Gives a bundle the tables that another had a day before."""
     served = ServedHistory.load(bundle)
     others = [path for path in (source / "history").iterdir() if path.name not in served.files.values()]
-    paths = dict(zip(["slot_ctr", "ad_ctr"], sorted(others, key=lambda path: path.stat().st_size), strict=True))
-    served.model_copy(update={"files": {name: path.name for name, path in paths.items()}}).install(bundle, paths)
+    paths = dict(
+        zip(["slot_ctr", "ad_ctr"], sorted(others, key=lambda path: path.stat().st_size), strict=True)
+    )
+    served.model_copy(update={"files": {name: path.name for name, path in paths.items()}}).install(
+        bundle, paths
+    )
 
 
 def test_new_history_values_and_erased_ids_are_picked_up(registry):
@@ -48,7 +52,9 @@ def test_new_history_values_and_erased_ids_are_picked_up(registry):
         before = follower.scorer.predict(ROWS)
         change()
         assert follower.poll() and follower.poll()
-        assert before.tolist() != follower.scorer.predict(ROWS).tolist() == Scorer(bundle).predict(ROWS).tolist()
+        assert (
+            before.tolist() != follower.scorer.predict(ROWS).tolist() == Scorer(bundle).predict(ROWS).tolist()
+        )
     assert (follower.reloads, follower.failures) == (2, 0)
 
 
@@ -107,7 +113,9 @@ def test_a_folder_that_is_deleted_or_replaced_keeps_serving(registry, tmp_path, 
 @pytest.mark.slow
 def test_the_champion_is_followed_on_s3_and_old_models_are_freed(registry, tmp_path, monkeypatch):
     loaded = weakref.WeakSet()
-    monkeypatch.setattr(following, "Scorer", lambda *args, **options: loaded.add(new := Scorer(*args, **options)) or new)
+    monkeypatch.setattr(
+        following, "Scorer", lambda *args, **options: loaded.add(new := Scorer(*args, **options)) or new
+    )
     old, champion = registry.ids()
     with s3_server(tmp_path, "served") as variables:
         for name, value in variables.items():

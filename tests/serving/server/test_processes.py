@@ -79,7 +79,7 @@ def test_no_request_fails_through_promotions_a_rollback_a_damaged_bundle_and_gc(
             for folder in promoted:
                 registry.promote(folder.name)
                 await_answer_of(folder)
-            jobs.rollback(promoted[-1].name, config=project.config)
+            jobs.rollback(project.config)
             await_answer_of(promoted[-2])
 
             # `promote` refuses a damaged bundle, so it is damaged afterwards, while the server is paused.
@@ -118,13 +118,19 @@ def test_workers_serve_an_export_lightly_and_outlive_one_another(tmp_path):
         # With one paused, the other must answer.
         for paused in workers():
             paused.suspend()
-            assert server.predict(rows=ROWS)["p_click"] == pytest.approx(Scorer(bundle).predict(ROWS), abs=1e-5)
+            assert server.predict(rows=ROWS)["p_click"] == pytest.approx(
+                Scorer(bundle).predict(ROWS), abs=1e-5
+            )
             metrics = server.metrics()
             paused.resume()
         assert metrics["rows_total"] == {(): 200} and len(metrics["model_info"]) == 2
         for process in (supervisor, *workers()):
             libraries = " ".join(mapping.path for mapping in process.memory_maps())
-            assert [name for name in ("torch", "polars", "pandas", "deltalake", "duckdb") if f"/{name}" in libraries] == []
+            assert [
+                name
+                for name in ("torch", "polars", "pandas", "deltalake", "duckdb")
+                if f"/{name}" in libraries
+            ] == []
 
         killed, survivor = workers()
         killed.kill()

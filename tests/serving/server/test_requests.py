@@ -58,14 +58,27 @@ def ipc(table, new=pa.ipc.new_stream, **options):
 @pytest.mark.parametrize("count", [0, 1, 200, 9000])
 def test_rows_and_candidates_get_the_scorers_probabilities(server, scorer, count):
     rows = (ROWS * 3)[:count]
-    assert server.predict(rows=rows) == {"model": scorer.manifest.id, "p_click": close_to(scorer.predict(rows))}
+    assert server.predict(rows=rows) == {
+        "model": scorer.manifest.id,
+        "p_click": close_to(scorer.predict(rows)),
+    }
     candidates = [{name: row[name] for name in row if name not in SHARED} for row in rows]
     ranked = server.predict(context=CONTEXT, candidates=candidates)
     assert ranked["p_click"] == close_to(scorer.predict([row | CONTEXT for row in rows]))
 
 
 def test_json_is_read_as_score_reads_json_lines(server, bundle, tmp_path):
-    odd = ["12345678901234567890123", "9007199254740993", "1.50", "7.0", "1e1", '"\\ud83d"', "true", "NaN", "null"]
+    odd = [
+        "12345678901234567890123",
+        "9007199254740993",
+        "1.50",
+        "7.0",
+        "1e1",
+        '"\\ud83d"',
+        "true",
+        "NaN",
+        "null",
+    ]
     lines = [
         json.dumps(row | {column: "@"}).replace('"@"', value)
         for value in odd
@@ -111,7 +124,12 @@ def test_a_bad_row_gets_its_own_error_and_the_others_their_scores(server, scorer
         ("/predict", ipc(pa.table({"a": ["abc"]})).replace(b"abc", b"\xff\xff\xff"), 400, "not valid Arrow"),
         ("/predict", ipc(pa.table({"a": pa.nulls(10**6)})), 413, "1,000,000 rows"),
         ("/predict", ipc(pa.table({"a": ["x" * (5 << 20)]}), compression="zstd"), 413, "decompressed table"),
-        ("/predict", ipc(pa.table({"a": pa.DictionaryArray.from_arrays([0] * 5000, ["x" * 1000])})), 413, "decoded"),
+        (
+            "/predict",
+            ipc(pa.table({"a": pa.DictionaryArray.from_arrays([0] * 5000, ["x" * 1000])})),
+            413,
+            "decoded",
+        ),
         ("/predict", None, 405, "takes POST"),
         ("/other", None, 404, "no such path"),
         ("/v2/models/clickcross/infer", {"inputs": [{"name": "a"}]}, 400, "missing required field `shape`"),
@@ -135,7 +153,9 @@ def test_a_body_that_is_too_large_is_refused_before_it_is_sent(server):
 def test_a_compressed_body_is_taken_up_to_the_limit(server):
     body = json.dumps({"rows": ROWS[:3]}).encode()
     for name, compress in (("gzip", gzip.compress), ("deflate", zlib.compress)):
-        assert server.request("/predict", compress(body), Content_Encoding=name).json == server.predict(rows=ROWS[:3])
+        assert server.request("/predict", compress(body), Content_Encoding=name).json == server.predict(
+            rows=ROWS[:3]
+        )
         assert server.request("/predict", compress(body)[:-9], Content_Encoding=name).status == 400
         assert server.request("/predict", compress(b" " * (5 << 20)), Content_Encoding=name).status == 413
     assert server.request("/predict", body, Content_Encoding="br").status == 415
@@ -144,7 +164,9 @@ def test_a_compressed_body_is_taken_up_to_the_limit(server):
 def test_a_full_queue_refuses_at_once_while_the_probes_answer(bundle):
     with server_thread(bundle, max_queue=1) as server, server.connect() as busy:
         busy.request("POST", "/predict", json.dumps({"rows": [ROWS[0] | {"device": []}] * 999}))
-        refused = next(answer for _ in range(200) if (answer := server.request("/predict", {"rows": []})).status != 200)
+        refused = next(
+            answer for _ in range(200) if (answer := server.request("/predict", {"rows": []})).status != 200
+        )
         assert (refused.status, refused.headers["retry-after"]) == (503, "1")
         assert server.request("/health/live").status == 200
         assert server.metrics()["requests_in_flight"] == {("0",): 1}
@@ -161,12 +183,16 @@ def test_arrow_is_taken_as_its_writers_write_it(server, scorer):
         ipc(logs_of(9, 3000).to_arrow()),
     ]
     for body in bodies:
-        assert server.request("/predict", body, Content_Type=ARROW).json["p_click"] == close_to(scorer.predict(FRAME))
+        assert server.request("/predict", body, Content_Type=ARROW).json["p_click"] == close_to(
+            scorer.predict(FRAME)
+        )
 
 
 def test_arrow_takes_a_context_and_comes_back_with_errors(server, scorer):
     context = {name: value for name, value in CONTEXT.items() if name != "time"}
-    candidates = FRAME[:3].drop(context).with_columns(time=pl.Series([ROWS[0]["time"], "soon", ROWS[2]["time"]]))
+    candidates = (
+        FRAME[:3].drop(context).with_columns(time=pl.Series([ROWS[0]["time"], "soon", ROWS[2]["time"]]))
+    )
     body = ipc(candidates.to_arrow().replace_schema_metadata({"context": json.dumps(context)}))
     table = pa.ipc.open_stream(server.request("/predict", body, Accept=ARROW).body).read_all()
     first, _, last = scorer.predict([row | context for row in ROWS[:3]])
@@ -207,13 +233,19 @@ def test_tritons_client_finds_the_model(client, scorer):
     assert not client.is_model_ready("other") and not client.is_model_ready("clickcross", "1")
     assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
     metadata = client.get_model_metadata("clickcross", version)
-    assert (metadata["versions"], [tensor["name"] for tensor in metadata["inputs"]]) == ([version], scorer.columns)
+    assert (metadata["versions"], [tensor["name"] for tensor in metadata["inputs"]]) == (
+        [version],
+        scorer.columns,
+    )
 
 
 @pytest.mark.parametrize("binary", [True, False])
 def test_tritons_client_scores_rows_and_candidates(client, scorer, binary):
     frame = FRAME[:70].select(scorer.columns).cast({"price": pl.Float32})
-    columns = {column.name: column.fill_null("").to_numpy() if column.dtype == pl.String else column.to_numpy() for column in frame}
+    columns = {
+        column.name: column.fill_null("").to_numpy() if column.dtype == pl.String else column.to_numpy()
+        for column in frame
+    }
     outputs = None if binary else [triton.InferRequestedOutput("p_click", binary_data=False)]
 
     def infer(columns, **options):
@@ -221,8 +253,13 @@ def test_tritons_client_scores_rows_and_candidates(client, scorer, binary):
 
     result = infer(columns, request_id="r\n1", model_version=scorer.manifest.id)
     assert list(result.as_numpy("p_click")) == close_to(scorer.predict(frame))
-    assert (result.get_response()["id"], result.get_response()["model_version"]) == ("r\n1", scorer.manifest.id)
-    batched = infer({name: values[:, None] for name, values in columns.items()}, request_compression_algorithm="gzip")
+    assert (result.get_response()["id"], result.get_response()["model_version"]) == (
+        "r\n1",
+        scorer.manifest.id,
+    )
+    batched = infer(
+        {name: values[:, None] for name, values in columns.items()}, request_compression_algorithm="gzip"
+    )
     assert list(batched.as_numpy("p_click")) == close_to(scorer.predict(frame))
     ranked = infer(columns | {name: columns[name][:1] for name in SHARED})
     assert list(ranked.as_numpy("p_click")) == close_to(scorer.rank(CONTEXT, frame.drop(SHARED)))
@@ -250,7 +287,9 @@ def test_the_openapi_document_describes_real_requests_and_answers(server, scorer
     operation = document["paths"]["/predict"]["post"]
 
     def validate(value, part):
-        jsonschema.validate(value, part["content"]["application/json"]["schema"] | {"components": document["components"]})
+        jsonschema.validate(
+            value, part["content"]["application/json"]["schema"] | {"components": document["components"]}
+        )
 
     for body in ({"rows": [ROWS[0], {"time": "soon"}]}, {"context": CONTEXT, "candidates": [{"ad_id": 1}]}):
         validate(body, operation["requestBody"])
@@ -285,7 +324,10 @@ def test_a_token_is_needed_for_all_but_the_probes(bundle):
             for path in ("/predict", "/metrics", "/openapi.json", "/v2", "/v2/models/ready"):
                 refused = server.request(path, **wrong)
                 assert (refused.status, refused.headers["www-authenticate"]) == (401, "Bearer")
-        assert server.request("/predict", {"rows": []}, Authorization="bearer secret", Host="a.example").status == 200
+        assert (
+            server.request("/predict", {"rows": []}, Authorization="bearer secret", Host="a.example").status
+            == 200
+        )
         for path in ("/health/live", "/health/ready", "/v2/health/ready", "/v2/models/clickcross/ready"):
             assert server.request(path).status == 200
     with server_thread(bundle, no_auth=True) as server:
