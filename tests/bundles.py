@@ -13,7 +13,10 @@ from clickcross.train.engine.outcome import WEIGHTS_FILE
 
 
 def stored_registry(folder):
-    """A project with two DeepFM bundles, and its registry. They have ids, numbers, a time, histories and crosses."""
+    """A project with two DeepFM bundles, and its registry. They have ids, numbers, a time, histories and crosses.
+
+    The folder `export` holds the champion's export.
+    """
     project = released_project(folder, "format-3")
     return project, Registry(project.warehouse / "models")
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from clickcross.common.errors import InputError
+from clickcross.features.parsing.values import as_json
 from clickcross.serving.scorer import Scorer
 from clickcross.serving.server.messages import Query, Refusal, Scores
 
@@ -120,7 +121,10 @@ class ScoringQueue:
                     middle = (start + stop) // 2
                     ranges += [(middle, stop), (start, middle)]
                 else:
-                    scores.errors[start] = self._message_of(error)
+                    try:
+                        scores.p_click[start:stop] = _call(scorer, [_flattened(rows[start], error)], context)
+                    except Exception:
+                        scores.errors[start] = self._message_of(error)
             if len(scores.errors) > MAX_BAD_ROWS:
                 index, message = next(iter(scores.errors.items()))
                 raise Refusal(
@@ -144,6 +148,16 @@ class ScoringQueue:
             self._logged.add(type(error))
             log.warning("Scoring failed unexpectedly: %.*r", MAX_MESSAGE_LENGTH, error, exc_info=error)
         return f"It cannot be scored: {error!r}"[:MAX_MESSAGE_LENGTH]
+
+
+def _flattened(row: Any, error: Exception) -> dict[str, Any]:
+    """Returns a record with its lists and objects as JSON text. If it has none, raises `error`.
+
+    `score` reads them so, as does a call in which other rows have plain values there. Alone, it must fare the same.
+    """
+    if not (type(row) is dict and (nested := [key for key in row if isinstance(row[key], list | dict)])):
+        raise error
+    return row | {key: as_json(row[key]) for key in nested}
 
 
 def _call(scorer: Scorer, rows: Any, context: dict[str, Any] | None) -> list[Any]:

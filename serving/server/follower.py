@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Hashable
 from datetime import UTC, datetime, timedelta
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +85,7 @@ class Follower:
     def _first_scorer(self) -> Scorer:
         while True:
             folder, state = self._look()
+            _freeze_libraries(folder)
             try:
                 scorer = self._load(folder)
             except InputError as error:
@@ -144,6 +146,13 @@ class Follower:
             log.warning(
                 "Serving %s, since the model at %s does not load: %s", kept.manifest.id, self._path, cause
             )
+
+
+def _freeze_libraries(folder: Path) -> None:
+    """Hides what is imported from the garbage collector. Freeing an old model then stalls requests only briefly."""
+    if (folder / WEIGHTS_FILE).exists():
+        import_module("clickcross.serving.predictor")
+    gc.freeze()
 
 
 def _listing(folder: Path) -> Hashable:

@@ -1,6 +1,8 @@
 """The Arrow IPC of /predict. A small body can stand for a vast table, so its size is checked before each expansion."""
 
 import struct
+from collections.abc import Iterator
+from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,10 +12,13 @@ from clickcross.serving.server.messages import Query, Refusal, Response, Scores,
 
 STREAM_TYPE = b"application/vnd.apache.arrow.stream"
 FILE_MAGIC = b"ARROW1\0\0"
+# The length of its footer, and the magic number again.
+FILE_TRAILER = struct.Struct("<I6x")
 # What a stream and a file begin with. No JSON does.
 MAGICS = (b"\xff\xff\xff\xff", FILE_MAGIC)
 
-# Positions of fields in the tables of Arrow's Message.fbs.
+# Positions of fields in the tables of Arrow's Message.fbs and File.fbs.
+FOOTER_BLOCKS = (2, 3)
 MESSAGE_HEADER = 2
 DICTIONARY_DATA = 1
 BATCH_BUFFERS = 2
@@ -26,17 +31,17 @@ def read_query(body: bytes, max_rows: int, max_bytes: int) -> Query:
     Raises:
         Refusal: It is malformed, has too many rows, or expands past `max_bytes`.
     """
-    # A file is a stream between a magic number and a footer.
-    stream = pa.py_buffer(body)[len(FILE_MAGIC) if body.startswith(FILE_MAGIC) else 0 :]
+    is_file = body.startswith(FILE_MAGIC)
     try:
-        if sum(map(_decompressed_bytes, pa.ipc.MessageReader.open_stream(stream))) > max_bytes:
+        messages = _file_messages(body) if is_file else pa.ipc.MessageReader.open_stream(body)
+        if any(total > max_bytes for total in accumulate(map(_decompressed_bytes, messages))):
             raise too_large("The decompressed table", max_bytes)
-        table = pa.ipc.open_stream(stream).read_all()
+        table = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(body).read_all()
         require_few_rows(table.num_rows, max_rows)
         table.validate(full=True)
         if sum(_decoded_bytes(chunk) for column in table.columns for chunk in column.chunks) > max_bytes:
             raise too_large("The decoded table", max_bytes)
-    except (pa.ArrowException, OSError, ValueError, struct.error) as error:
+    except (pa.ArrowException, OSError, ValueError, EOFError, struct.error) as error:
         raise Refusal("malformed", f"The body is not valid Arrow IPC: {error}") from None
     context = (table.schema.metadata or {}).get(b"context")
     return Query(table, decode_context(context) if context else None)
@@ -52,21 +57,38 @@ def write_scores(model_id: str, scores: Scores) -> Response:
     return Response(sink.getvalue().to_pybytes(), ((b"content-type", STREAM_TYPE),))
 
 
+def _file_messages(body: bytes) -> Iterator[pa.ipc.Message]:
+    """Yields the dictionaries and batches that a file's footer lists."""
+    end = len(body) - FILE_TRAILER.size
+    footer = body[end - FILE_TRAILER.unpack_from(body, end)[0] : end]
+    for field in FOOTER_BLOCKS:
+        for (offset,) in _structs(footer, _child(footer, _root(footer), field), "<q16x"):
+            yield pa.ipc.read_message(pa.py_buffer(body)[offset:])
+
+
 def _decompressed_bytes(message: pa.ipc.Message) -> int:
     """Returns what a message's buffers take once decompressed. pyarrow has no call that tells before it allocates."""
     if message.type not in ("record batch", "dictionary") or not (body := message.body):
         return 0
     flatbuffer = message.metadata.to_pybytes()
-    batch = _child(flatbuffer, struct.unpack_from("<I", flatbuffer)[0], MESSAGE_HEADER)
+    batch = _child(flatbuffer, _root(flatbuffer), MESSAGE_HEADER)
     if message.type == "dictionary":
         batch = _child(flatbuffer, batch, DICTIONARY_DATA)
     if not _child(flatbuffer, batch, BATCH_COMPRESSION):
         return body.size
-    vector = _child(flatbuffer, batch, BATCH_BUFFERS)
-    (count,) = struct.unpack_from("<I", flatbuffer, vector)
-    buffers = struct.iter_unpack("<qq", flatbuffer[vector + 4 : vector + 4 + 16 * count])
+    buffers = _structs(flatbuffer, _child(flatbuffer, batch, BATCH_BUFFERS), "<qq")
     # A compressed buffer begins with its plain length, or with -1 if it is stored plain.
     return sum(max(struct.unpack_from("<q", body, offset)[0], length) for offset, length in buffers if length)
+
+
+def _root(flatbuffer: bytes) -> int:
+    return struct.unpack_from("<I", flatbuffer)[0]
+
+
+def _structs(flatbuffer: bytes, vector: int, layout: str) -> Iterator[tuple[int, ...]]:
+    """Yields the structs of the vector at a position. An unset one has none."""
+    count = vector and struct.unpack_from("<I", flatbuffer, vector)[0]
+    return struct.iter_unpack(layout, flatbuffer[vector + 4 : vector + 4 + count * struct.calcsize(layout)])
 
 
 def _child(flatbuffer: bytes, table: int, field: int) -> int:

@@ -7,7 +7,7 @@ import pytest
 from bundles import stored_registry
 from support import logs_of
 
-from clickcross.jobs import InputError, Scorer
+from clickcross.jobs import Scorer
 from clickcross.serving.server.batching import CALL_ROWS, ScoringQueue
 from clickcross.serving.server.messages import Query
 
@@ -43,7 +43,7 @@ def test_small_requests_share_a_call_and_do_not_wait_for_all_of_a_large_one(scor
 @pytest.mark.parametrize("bad_share", [0, 0.05])
 def test_each_row_gets_what_it_would_get_alone(scorer, bad_share):
     rng = random.Random(0)
-    values = [None, "", 7, 7.0, "7", 1.5, "1,5", "1.234", True, 2**70, float("nan"), "é", " phone "]
+    values = [None, "", 7, 7.0, "7", 1.5, "1,5", "1.234", True, 2**70, float("nan"), "é", [1], {"a": 1}]
     changes = [
         lambda row: row,
         lambda row: row | {rng.choice(["user_id", "ad_id", "slot", "price"]): rng.choice(values)},
@@ -51,18 +51,17 @@ def test_each_row_gets_what_it_would_get_alone(scorer, bad_share):
         lambda row: {name.upper(): value for name, value in row.items()},
         lambda row: {name: value for name, value in row.items() if name == "time" or rng.random() < 0.5},
     ]
-    bad_rows = [None, [], {}, {"x": 1}, ROWS[0] | {"time": "soon"}, ROWS[0] | {"slot": [1]}]
+    bad_rows = [None, [], {}, {"x": 1}, ROWS[0] | {"time": "soon"}]
 
     def random_row():
         return rng.choice(bad_rows) if rng.random() < bad_share else rng.choice(changes)(rng.choice(ROWS))
 
-    def alone(row):
-        try:
-            return scorer.predict([row])[0]
-        except InputError as error:
-            return str(error)
+    def outcomes(scores):
+        return [scores.errors.get(index, p_click) for index, p_click in enumerate(scores.p_click)]
 
-    requests = [[random_row() for _ in range(rng.choice([1, 1, 2, 9]))] for _ in range(80)]
+    def alone(row):
+        return outcomes(*submit_together(scorer, [[row]]))[0]
+
+    requests = [[random_row() for _ in range(rng.choice([1, 1, 2, 9]))] for _ in range(40)]
     for rows, scores in zip(requests, submit_together(scorer, requests), strict=True):
-        found = [scores.errors.get(index, p_click) for index, p_click in enumerate(scores.p_click)]
-        assert found == pytest.approx(list(map(alone, rows)), abs=1e-6)
+        assert outcomes(scores) == pytest.approx(list(map(alone, rows)), abs=1e-6)

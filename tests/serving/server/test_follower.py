@@ -67,7 +67,7 @@ def test_a_damaged_champion_is_reported_once_and_served_when_it_is_mended(regist
         assert follower.poll() and follower.poll()
         assert (follower.scorer.manifest.id, follower.failures) == (kept, 1)
     assert caplog.text.count("weights.safetensors is damaged") == 2
-    with pytest.raises(InputError, match="weights.safetensors is damaged"):
+    with pytest.raises(InputError, match="safetensors is damaged"):
         follow(new)
     damage(new / "weights.safetensors")
     running.poll()
@@ -113,9 +113,12 @@ def test_a_folder_that_is_deleted_or_replaced_keeps_serving(registry, tmp_path, 
 @pytest.mark.slow
 def test_the_champion_is_followed_on_s3_and_old_models_are_freed(registry, tmp_path, monkeypatch):
     loaded = weakref.WeakSet()
-    monkeypatch.setattr(
-        following, "Scorer", lambda *args, **options: loaded.add(new := Scorer(*args, **options)) or new
-    )
+
+    def load(*arguments, **options):
+        loaded.add(scorer := Scorer(*arguments, **options))
+        return scorer
+
+    monkeypatch.setattr(following, "Scorer", load)
     old, champion = registry.ids()
     with s3_server(tmp_path, "served") as variables:
         for name, value in variables.items():

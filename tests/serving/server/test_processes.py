@@ -104,7 +104,7 @@ def test_no_request_fails_through_promotions_a_rollback_a_damaged_bundle_and_gc(
 
 def test_workers_serve_an_export_lightly_and_outlive_one_another(tmp_path):
     bundle = stored_registry(tmp_path)[1].folder()
-    export = jobs.export(tmp_path / "export", model=bundle).out
+    export = tmp_path / "export"
     (tmp_path / "token").write_text("secret\n")
     arguments = ["--model", export, "--workers", 2, "--token-file", tmp_path / "token"]
     with server_process(*arguments) as server:

@@ -77,6 +77,8 @@ def test_json_is_read_as_score_reads_json_lines(server, bundle, tmp_path):
         '"\\ud83d"',
         "true",
         "NaN",
+        "[1]",
+        '{"a": 1}',
         "null",
     ]
     lines = [
@@ -95,7 +97,6 @@ def test_json_is_read_as_score_reads_json_lines(server, bundle, tmp_path):
 @pytest.mark.parametrize("key", ["rows", "candidates"])
 def test_a_bad_row_gets_its_own_error_and_the_others_their_scores(server, scorer, key):
     bad = {0: (7, "must map names"), 5: ({"x": 1}, "no column"), 1030: (ROWS[0] | {"time": "soon"}, "'soon'")}
-    bad[1099] = (ROWS[0] | {"device": ["a", "b"]}, "holds lists")
     rows = [bad[index][0] if index in bad else row for index, row in enumerate(ROWS[:1100])]
     answer = server.predict(**{key: rows}, **({"context": {"age": "x"}} if key == "candidates" else {}))
     assert [error["index"] for error in answer["errors"]] == list(bad)
@@ -163,7 +164,7 @@ def test_a_compressed_body_is_taken_up_to_the_limit(server):
 
 def test_a_full_queue_refuses_at_once_while_the_probes_answer(bundle):
     with server_thread(bundle, max_queue=1) as server, server.connect() as busy:
-        busy.request("POST", "/predict", json.dumps({"rows": [ROWS[0] | {"device": []}] * 999}))
+        busy.request("POST", "/predict", json.dumps({"rows": [7] * 999}))
         refused = next(
             answer for _ in range(200) if (answer := server.request("/predict", {"rows": []})).status != 200
         )
@@ -204,7 +205,7 @@ def test_arrow_takes_a_context_and_comes_back_with_errors(server, scorer):
 def test_damaged_arrow_never_fails_the_server(server):
     rng = random.Random(0)
     table = FRAME[:4].with_columns(pl.col("device").cast(pl.Categorical)).to_arrow()
-    for intact in (ipc(table), ipc(table, compression="lz4")):
+    for intact in (ipc(table), ipc(table, pa.ipc.new_file, compression="lz4")):
         for _ in range(100):
             body = bytearray(intact)
             body[rng.randrange(len(body))] = rng.choice([0, 1, 127, 255])
@@ -242,10 +243,8 @@ def test_tritons_client_finds_the_model(client, scorer):
 @pytest.mark.parametrize("binary", [True, False])
 def test_tritons_client_scores_rows_and_candidates(client, scorer, binary):
     frame = FRAME[:70].select(scorer.columns).cast({"price": pl.Float32})
-    columns = {
-        column.name: column.fill_null("").to_numpy() if column.dtype == pl.String else column.to_numpy()
-        for column in frame
-    }
+    filled = frame.with_columns(pl.col(pl.String).fill_null(""))
+    columns = {column.name: column.to_numpy() for column in filled}
     outputs = None if binary else [triton.InferRequestedOutput("p_click", binary_data=False)]
 
     def infer(columns, **options):
@@ -287,9 +286,8 @@ def test_the_openapi_document_describes_real_requests_and_answers(server, scorer
     operation = document["paths"]["/predict"]["post"]
 
     def validate(value, part):
-        jsonschema.validate(
-            value, part["content"]["application/json"]["schema"] | {"components": document["components"]}
-        )
+        schema = part["content"]["application/json"]["schema"]
+        jsonschema.validate(value, schema | {"components": document["components"]})
 
     for body in ({"rows": [ROWS[0], {"time": "soon"}]}, {"context": CONTEXT, "candidates": [{"ad_id": 1}]}):
         validate(body, operation["requestBody"])
