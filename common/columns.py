@@ -21,6 +21,9 @@ ENCODING = "_encoding"
 # The columns that every row of `events` and of `features` has.
 METADATA_COLUMNS = (LABEL, WEIGHT, TIME, FILE, ROW, ORDER)
 
+# The columns that a table of counts has beside its keys.
+COUNTS = ["impressions", "clicks"]
+
 STORED_AS = {"id": "int32", "number": "float", "bag": "list"}
 
 _UNSAFE = re.compile(r"\W|^_|^d(?=t$)", re.IGNORECASE)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import polars as pl
 
-COUNTS = ["impressions", "clicks"]
+from clickcross.common.columns import COUNTS
+
 # Parts are buffered up to this many rows. With more than half as many distinct keys, DuckDB takes over.
 MERGE_AFTER_ROWS = 2_000_000
 SHARD_ROWS = 500_000

@@ -5,15 +5,14 @@ import re
 from typing import Annotated, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-import polars as pl
-import pyarrow as pa
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from clickcross.common.columns import name_key
 from clickcross.common.errors import suggestion
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.settings import Duration, StoredSettings, as_timedelta
-from clickcross.features.parsing.times import DIGIT_PATTERNS, NAMED_FORMATS, parse_times
+from clickcross.features.parsing.strptime import steps_of
+from clickcross.features.parsing.times import DIGIT_PATTERNS, NAMED_FORMATS
 
 LOGS_VIEW = "logs"
 # The value of `quote` or `escape` for a file that has none.
@@ -173,9 +172,9 @@ class Source(StoredSettings):
                 f"{name!r} is not a named format or % pattern. {suggestion(name, NAMED_FORMATS)}"
             )
         try:
-            parse_times(pa.array(["0"]), name, "UTC")
-        except pl.exceptions.PolarsError as error:
-            raise ValueError(f"{name!r} is not a usable pattern: {str(error).splitlines()[0]}") from None
+            steps_of(name)
+        except ValueError as error:
+            raise ValueError(f"{name!r} is not a usable pattern: {error}") from None
         return name
 
     def for_table(self, name: str) -> "Source":

@@ -6,16 +6,17 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickcross.common.errors import InputError
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.rows import RawRows
-from clickcross.features.parsing.numbers import plain_numbers
+from clickcross.features.parsing.numbers import floats_of, plain_numbers
 from clickcross.features.parsing.python_values import ListColumns
-from clickcross.features.parsing.values import as_booleans, as_text, canonical_ids
+from clickcross.features.parsing.strptime import strptime
+from clickcross.features.parsing.times import as_timestamps
+from clickcross.features.parsing.values import NO_TEXT, as_booleans, as_text, canonical_ids
 
 # The types that lose a spelling, under their names in Python and in Arrow.
 LOSSY: dict[object, pa.DataType] = {
@@ -45,29 +46,38 @@ class TypedIds:
         self._encoding = encoding
         self._warn = warn
         self._lost = cache(self._find_lost)
+        self._lost_from = cache(self._find_lost_from)
         self._columns = {
             name: column
             for name, feature in encoding.spec.features.items()
             if feature.shape == "id" and (column := feature.id_column(name)) is not None
         }
+        self._column_names = set(self._columns.values())
 
     def require_faithful(self, raw: RawRows) -> None:
-        """Raises `InputError` for a value that is not in the vocabulary, but is the typed form of a text that is."""
+        """Raises `InputError` for a value that is not in the vocabulary, but is the typed form of a text that is.
+
+        Columns that the rows lack are skipped.
+        """
         if not isinstance(columns := raw.columns, ListColumns):
             for name, column in self._columns.items():
-                self._check_array(name, columns[column], column in raw.typed)
+                if column in columns:
+                    self._check_array(name, columns[column], column in raw.typed)
             return
-        if columns.texts.issuperset(self._columns.values()):
+        if columns.texts.issuperset(columns.lists.keys() & self._column_names):
             return
         for name, column in self._columns.items():
-            if column in columns.texts:
+            if column in columns.texts or column not in columns.lists:
                 continue
             values = columns.lists[column]
             for value_type in set(map(type, values)):
-                # pandas has a subclass of its own.
-                lossy = LOSSY.get(datetime if issubclass(value_type, datetime) else value_type)
-                if lossy and (lost := self._lost(name, lossy)):
+                if lost := self._lost_from(name, value_type):
                     self._check(name, (value for value in values if type(value) is value_type), lost)
+
+    def _find_lost_from(self, name: str, value_type: type) -> dict[Any, LostSpelling]:
+        # pandas has a subclass of its own.
+        lossy = LOSSY.get(datetime if issubclass(value_type, datetime) else value_type)
+        return self._lost(name, lossy) if lossy else {}
 
     def _check_array(self, name: str, column: pa.Array, was_typed: bool) -> None:
         data_type = pa.int64() if pa.types.is_integer(column.type) else column.type
@@ -117,13 +127,14 @@ class TypedIds:
 
 def _typed(texts: pa.Array, data_type: pa.DataType) -> pa.Array:
     """Returns the texts converted to this type, with null where that fails."""
-    series = pl.Series(texts)
     if data_type == pa.bool_():
-        series = pl.Series(as_booleans(texts)).replace_strict({"true": True, "false": False}, default=None)
-    elif pa.types.is_timestamp(data_type):
-        series = pl.select(
-            pl.coalesce(series.str.to_datetime(form, strict=False) for form in TIME_FORMATS)
-        ).to_series()
-    else:
-        series = series.cast(pl.Series(pa.array([], data_type)).dtype, strict=False)
-    return series.to_arrow().cast(data_type, safe=False)
+        return pc.index_in(as_booleans(texts), pa.array(["false", "true"])).cast(data_type)
+    if pa.types.is_timestamp(data_type):
+        return as_timestamps(strptime(texts, TIME_FORMATS, "UTC")[0]).cast(data_type, safe=False)
+    if pa.types.is_floating(data_type):
+        return pc.if_else(floats_of(texts).is_valid(), texts, NO_TEXT).cast(data_type)
+    # Through decimals, since Arrow's integers refuse a plus sign, and fail on one that is too large.
+    digits = pc.if_else(pc.match_substring_regex(texts, r"^[-+]?0*\d{1,19}$"), texts, NO_TEXT)
+    whole = digits.cast(pa.decimal128(19))
+    integers = whole.cast(data_type, safe=False)
+    return pc.if_else(pc.equal(integers.cast(whole.type), whole), integers, None)

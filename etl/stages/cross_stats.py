@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 from pydantic import Field
 
+from clickcross.common.columns import COUNTS
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.parquet import read_parquet, write_parquet
 from clickcross.common.row_groups import RowGroup
@@ -23,7 +24,6 @@ from clickcross.etl.stages.incremental import IncrementalStage, StageOutput, Sta
 from clickcross.etl.storage.records import CrossFile, CrossLayout, CrossStatsDay, CrossStatsRecord
 from clickcross.etl.storage.table import DataFile, Table
 from clickcross.etl.storage.warehouse import Warehouse
-from clickcross.features.aggregation import COUNTS
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import load_history_tables
 from clickcross.features.encoding.spec import Spec

@@ -19,7 +19,7 @@ from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.events import Events, read_raw
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.encoding import Encoding
-from clickcross.features.encoding.history_table import (
+from clickcross.features.encoding.history_tabulation import (
     hashed_counts,
     tabulate,
     tabulate_folds,

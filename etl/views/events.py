@@ -152,10 +152,10 @@ class _TimeParser(_Parser):
     timezone: str
 
     def __call__(self, texts: pa.Array) -> pa.Array:
-        from clickcross.features.parsing.times import parse_times
+        from clickcross.features.parsing.times import as_timestamps, parse_times
 
         encoded = pc.if_else(pc.match_substring(texts, "-"), texts, None).dictionary_encode()
         zone = self.timezone if self.kind == "time" else "UTC"
-        times = parse_times(encoded.dictionary, "iso", zone).to_arrow()
+        times = as_timestamps(parse_times(encoded.dictionary, "iso", zone))
         self._warn(encoded.dictionary.filter(times.is_null()), self.kind)
         return times.cast(TIME_TYPES[self.kind]).take(encoded.indices)

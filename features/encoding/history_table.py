@@ -1,26 +1,21 @@
 """The tables in which history features look up their rows: impressions and clicks by key, over some days."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from clickcross.common.columns import COUNTS
 from clickcross.common.hashing import HashIndex, absorb, kernel, mix
-from clickcross.common.parquet import read_parquet, write_parquet
-from clickcross.common.paths import atomically
+from clickcross.common.parquet import read_parquet
 from clickcross.features import ragged
-from clickcross.features.aggregation import COUNTS, split_top_k, sum_in_shards
 from clickcross.features.encoding.cross_hash import Tokens
 from clickcross.features.encoding.encoding import Encoding
-from clickcross.features.encoding.rows import RawRows, RowReader
-from clickcross.features.kinds.encoders import KEY_SEPARATOR
+from clickcross.features.encoding.rows import RowReader
 from clickcross.features.kinds.reader import PastCounts
-from clickcross.features.parsing.python_values import column_of
 
 # In a table's footer: the impressions and clicks of all keys, and in a table by folds those of each fold.
 TOTALS = b"clickcross.totals"
@@ -40,7 +35,7 @@ class HistoryLookup:
     """Looks up the keys of history features. All their tables lie in one index, so that one call serves many."""
 
     def __init__(self, encoding: Encoding, tables: list[pa.Table], table_of: Mapping[str, int]) -> None:
-        """`table_of` has each feature's position among the tables, which come from `tabulate` or `tabulate_folds`."""
+        """`table_of` has each feature's position among the tables, which `history_tabulation.py` makes."""
         self._encoding = encoding
         self._table_of = table_of
         self._index = HashIndex(*(table["key"].to_numpy() for table in tables))
@@ -81,7 +76,7 @@ class HistoryLookup:
                 fold_totals = self._fold_totals[query.tables[index]]
                 folds = fold_of(reader.raw.orders, len(fold_totals))
                 totals[index] -= fold_totals[folds]
-                in_fold = _in_folds(hashes[index], _per_item(folds, offsets))
+                in_fold = in_folds(hashes[index], per_item(folds, offsets))
                 counts[index] -= self._find(in_fold[None], tables[index : index + 1])[0]
         if offsets is not None and counts.size:
             counts = np.add.reduceat(counts, offsets[:-1], axis=1)
@@ -97,73 +92,16 @@ def fold_of(orders: np.ndarray, folds: int) -> np.ndarray:
     return orders % folds
 
 
-def hashed_counts(encoding: Encoding, name: str, counts: pa.Table) -> pl.DataFrame:
-    """Returns a part of a history feature's counts, with each key's hash in place of its text."""
-    parts = pc.split_pattern(column_of(counts["value"]), KEY_SEPARATOR)
-    hashes = np.zeros(len(parts), np.uint64)
-    for position, member in enumerate(encoding.spec.members_of(name)):
-        feature = encoding.spec.features[member]
-        absorb(hashes, feature.key_hashes(pc.list_element(parts, position), encoding.encoders[member]))
-    return pl.DataFrame(counts.select(COUNTS)).select(pl.Series("key", hashes), *COUNTS)
-
-
-def tabulate(encoding: Encoding, name: str, keyed: Iterable[pl.DataFrame]) -> pa.Table:
-    """Returns a table of the `top_k` most shown keys in parts from `hashed_counts`, with the totals of all keys."""
-    kept = pl.DataFrame(schema={"key": pl.UInt64} | dict.fromkeys(COUNTS, pl.Int64))
-    totals = np.zeros(2, int)
-    for shard in sum_in_shards(keyed):
-        kept, _ = split_top_k(pl.concat([kept, shard]), encoding.spec.histories[name].top_k)
-        totals += shard.select(COUNTS).sum().row(0)
-    return kept.to_arrow().replace_schema_metadata({TOTALS: json.dumps(totals.tolist())})
-
-
-def tabulate_folds(
-    encoding: Encoding, name: str, read: Callable[[], Iterable[tuple[RawRows, np.ndarray]]]
-) -> pa.Table:
-    """Returns a table like `tabulate`'s that also has each fold's share of each key, for its rows to subtract.
-
-    Args:
-        read: Yields raw rows with their orders, and their labels. It is called twice.
-    """
-    fold_count = encoding.spec.histories[name].folds
-    assert fold_count
-    query = _query(encoding, (name,), ())
-
-    def items() -> Iterator[pl.DataFrame]:
-        for raw, labels in read():
-            for rows in encoding.spec.slices(len(labels)):
-                reader = RowReader(encoding.spec, raw.sliced(rows))
-                assert reader.raw.orders is not None
-                (hashes,), offsets = _key_hashes(encoding, query, reader)[:2]
-                folds = _per_item(fold_of(reader.raw.orders, fold_count), offsets)
-                clicks = _per_item(labels[rows].astype(np.int64), offsets)
-                yield pl.DataFrame(
-                    {"key": hashes, "fold": folds, "impressions": np.ones_like(clicks), "clicks": clicks}
-                )
-
-    table = tabulate(encoding, name, (part.drop("fold") for part in items()))
-    parts = [whole := pl.DataFrame(table)]
-    totals = np.zeros((fold_count, 2), int)
-    for shard in sum_in_shards(items()):
-        np.add.at(totals, shard["fold"].to_numpy(), shard.select(COUNTS).to_numpy())
-        kept = shard.join(whole, "key", "semi")
-        keys = _in_folds(kept["key"].to_numpy(), kept["fold"].to_numpy())
-        parts.append(kept.select(pl.Series("key", keys), *COUNTS))
-    footer = table.schema.metadata | {FOLD_TOTALS: json.dumps(totals.tolist())}
-    return pl.concat(parts).sort("key").to_arrow().replace_schema_metadata(footer)
-
-
-def write_history_table(table: pa.Table, path: Path) -> None:
-    """Writes a table from `tabulate`, atomically."""
-    with atomically(path) as draft:
-        write_parquet(draft, table, use_dictionary=COUNTS)
-
-
 def load_history_tables(encoding: Encoding, paths: Mapping[str, Path]) -> HistoryLookup | None:
     """Returns the lookup in each history feature's table, or None if there are none. Features may share a file."""
     files = list(dict.fromkeys(paths.values()))
     table_of = {name: files.index(path) for name, path in paths.items()}
     return HistoryLookup(encoding, list(map(read_parquet, files)), table_of) if files else None
+
+
+def key_hashes(encoding: Encoding, name: str, reader: RowReader) -> Tokens:
+    """Returns the hashes [1, items] of one history feature's keys in the reader's rows."""
+    return _key_hashes(encoding, _query(encoding, (name,), ()), reader)
 
 
 def _query(encoding: Encoding, features: tuple[str, ...], tables: tuple[int, ...]) -> _Query:
@@ -197,7 +135,7 @@ def _absorb_members(members: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _in_folds(hashes: np.ndarray, folds: np.ndarray) -> np.ndarray:
+def in_folds(hashes: np.ndarray, folds: np.ndarray) -> np.ndarray:
     """Returns the key under which a table has each key's share of a fold."""
     keys = np.empty(len(hashes), np.uint64)
     for item in range(len(keys)):
@@ -205,5 +143,6 @@ def _in_folds(hashes: np.ndarray, folds: np.ndarray) -> np.ndarray:
     return keys
 
 
-def _per_item(values: np.ndarray, offsets: np.ndarray | None) -> np.ndarray:
+def per_item(values: np.ndarray, offsets: np.ndarray | None) -> np.ndarray:
+    """Returns each row's value once for each of its items."""
     return values if offsets is None else np.repeat(values, np.diff(offsets))

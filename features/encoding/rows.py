@@ -4,7 +4,6 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 
 from clickcross.common.errors import InputError
@@ -14,10 +13,9 @@ from clickcross.features.kinds.encoders import Encoder
 from clickcross.features.kinds.reader import PastCounts
 from clickcross.features.parsing.numbers import Mark, parse_numbers, require_one_mark
 from clickcross.features.parsing.python_values import ListColumns
-from clickcross.features.parsing.values import Values, is_number
-
-# The text of a number of these types reads back as the same float64, so the text need not be made.
-EXACT_NUMBERS = (pa.int64(), pa.float64())
+from clickcross.features.parsing.times import micros_of
+from clickcross.features.parsing.values import EXACT_NUMBERS, Values, is_number
+from clickcross.features.parsing.zones import to_local
 
 
 class PastLookup(Protocol):
@@ -72,6 +70,7 @@ class RowReader:
         self.raw = raw
         self._to_values = Values.of if deduplicate else Values.per_row
         self._values: dict[str, Values] = {}
+        self._local_times: np.ndarray | None = None
         # Caches: for `key_hashes_of`, to which a stack adds its features; and for the lookup of histories.
         self.key_hashes: dict[str, Tokens] = {}
         self.past: dict[Hashable, PastCounts] = {}
@@ -108,8 +107,10 @@ class RowReader:
             texts = texts._replace(unreadable=texts.distinct.take(texts.codes[is_unreadable[texts.codes]]))
         return texts._replace(distinct=pa.array(numbers))
 
-    def local_times(self) -> pl.Series:
-        return pl.Series(self.raw.times).dt.convert_time_zone(self._spec.timezone)
+    def local_times(self) -> np.ndarray:
+        if self._local_times is None:
+            self._local_times = to_local(micros_of(self.raw.times), self._spec.timezone)
+        return self._local_times
 
     def values(self, feature: str) -> Values:
         if feature not in self._values:

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Literal, Self
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 from pydantic import Field, PositiveInt, model_validator
 
@@ -13,10 +12,8 @@ from clickcross.features.kinds.encoders import Encoder, VocabularyEncoder
 from clickcross.features.kinds.pooled import Pooled
 from clickcross.features.kinds.reader import Reader
 from clickcross.features.parsing.lists import read_lists, shared_items, truncate_lists
-from clickcross.features.parsing.values import NO_TEXTS, Values, as_booleans, canonical_ids, folded
+from clickcross.features.parsing.values import Values, as_booleans, canonical_ids, folded
 
-LONG_TAIL_SHARE = 0.25
-LONG_TAIL_MIN_COUNT = 5
 LIST_OPTIONS = ("multi", "separator", "weight_separator")
 
 
@@ -117,29 +114,14 @@ class Id(Pooled):
         return as_booleans(ids) if self.boolean else ids
 
     def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
-        # With `auto`, which minimum applies is known only after the last shard.
-        min_counts = [1, LONG_TAIL_MIN_COUNT] if self.min_count == "auto" else [self.min_count]
-        candidates = list[pl.DataFrame]()
-        seen_once = rows = 0
-        for counts in shards:
-            present = pl.DataFrame(counts).drop_nulls("value")
-            seen_once += int((present["impressions"] == 1).sum())
-            rows += int(present["impressions"].sum())
-            if sum(map(len, candidates)) > 2 * len(min_counts) * self.top_k:
-                tops = [self._top(candidates, min_count) for min_count in min_counts]
-                candidates = [pl.concat(tops).unique("value")]
-            if not self.hash_buckets:
-                candidates.append(present.filter(pl.col("impressions") >= min_counts[0]))
-        if not candidates:
-            return NO_TEXTS
-        min_count = min_counts[-1] if _has_long_tail(seen_once, rows) else min_counts[0]
-        return self._top(candidates, min_count)["value"].to_arrow().cast(pa.string())
+        # Imported here because it needs Polars, which an install for serving lacks.
+        from clickcross.features.kinds.id_vocabulary import VocabularyRule
 
-    def _top(self, candidates: list[pl.DataFrame], min_count: int) -> pl.DataFrame:
-        kept = pl.concat(candidates).filter(pl.col("impressions") >= min_count)
-        if self.uses_clicks:
-            kept = kept.filter(pl.col("clicks") >= self.min_clicks)
-        return kept.sort([self.rank_by, "value"], descending=[True, False]).head(self.top_k)
+        min_clicks = self.min_clicks if self.uses_clicks else None
+        rule = VocabularyRule(
+            self.min_count, 0 if self.hash_buckets else self.top_k, self.rank_by, min_clicks
+        )
+        return rule.fit(shards)
 
     def size(self, vocabulary: pa.Array) -> int:
         return len(vocabulary) + (self.hash_buckets or self.tail_buckets) + 1
@@ -148,12 +130,3 @@ class Id(Pooled):
     def encoder(cls, features: Sequence[Self], vocabularies: Sequence[pa.Array]) -> Encoder:
         tail_buckets = [feature.hash_buckets or feature.tail_buckets for feature in features]
         return VocabularyEncoder(vocabularies, tail_buckets)
-
-
-def _has_long_tail(seen_once: int, rows: int) -> bool:
-    """Returns whether many of tomorrow's values will be new, judging by the values seen once (Good-Turing).
-
-    If so, rare values are grouped, so that the model learns the tail. If not, every value is kept from its
-    first impression, because a warm start never trains again on rows that went to the tail.
-    """
-    return seen_once > LONG_TAIL_SHARE * rows

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 
 from clickcross.features.parsing.numbers import Mark
@@ -36,8 +35,8 @@ class Reader(Protocol):
     def numbers(self, column: str, decimal: Mark | None) -> Values:
         """Returns a column as float64, with NaN for missing. Raises `InputError` if a number is ambiguous."""
 
-    def local_times(self) -> pl.Series:
-        """Returns each row's time, in the spec's time zone."""
+    def local_times(self) -> np.ndarray:
+        """Returns what the clocks of the spec's time zone show at each row, as int64 microseconds since 1970."""
 
     def values(self, feature: str) -> Values:
         """Returns the result of a feature's `read`."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Literal, Self
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
@@ -16,6 +15,7 @@ from clickcross.features.kinds.pooled import Pooled
 from clickcross.features.kinds.reader import Reader
 from clickcross.features.parsing.lists import truncate_lists
 from clickcross.features.parsing.values import Values
+from clickcross.features.parsing.words import characters_of, words_of
 
 DEFAULT_NGRAM = {"word": 1, "char": 2}
 
@@ -43,17 +43,13 @@ class Text(Pooled):
 
     def read(self, name: str, reader: Reader) -> Values:
         texts = reader.texts(self.column or name)
-        units = pl.Series(texts.distinct).str.normalize("NFKC").str.to_lowercase().str.extract_all(r"\w+")
-        if self.unit == "char":
-            units = units.list.join(" ").str.extract_all(".")
+        unit_offsets, flat = (words_of if self.unit == "word" else characters_of)(texts.distinct)
         span = self.ngram or DEFAULT_NGRAM[self.unit]
-        lengths = units.list.len().fill_null(0).to_numpy().astype(np.int64)
-        unit_offsets = ragged.offsets_of(lengths)
+        lengths = np.diff(unit_offsets)
         # A text shorter than an n-gram is one n-gram.
         ngram_offsets = ragged.offsets_of(np.where(lengths > 0, np.maximum(lengths - span + 1, 1), 0))
         rows = ragged.rows_of(ngram_offsets)
         starts = unit_offsets[rows] + ragged.positions_of(ngram_offsets)
-        flat = units.to_arrow().flatten().cast(pa.string())
         parts = [
             flat.take(pa.array(starts + step, mask=starts + step >= unit_offsets[rows + 1]))
             for step in range(span)

@@ -3,17 +3,22 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal, Self
 
+import numpy as np
 import pyarrow as pa
 
 from clickcross.features.kinds.base import Feature
 from clickcross.features.kinds.encoders import Encoder, VocabularyEncoder
 from clickcross.features.kinds.reader import Reader
 from clickcross.features.parsing.values import Values
+from clickcross.features.parsing.zones import HOUR
 
 NAMES = {
     "hour": pa.array([str(hour) for hour in range(24)]),
     "weekday": pa.array(["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]),
 }
+HOURS_A_WEEK = 7 * 24
+# Each part in the first hours of 1970, which began on a Thursday.
+BY_HOUR = {"hour": np.arange(HOURS_A_WEEK) % 24, "weekday": (np.arange(HOURS_A_WEEK) // 24 + 3) % 7}
 
 
 class Time(Feature):
@@ -32,10 +37,8 @@ class Time(Feature):
         return True
 
     def read(self, name: str, reader: Reader) -> Values:
-        local = reader.local_times().dt
-        return Values(
-            NAMES[self.part], (local.hour() if self.part == "hour" else local.weekday() - 1).to_numpy()
-        )
+        hours = reader.local_times() // HOUR
+        return Values(NAMES[self.part], BY_HOUR[self.part].take(hours % HOURS_A_WEEK))
 
     def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
         return NAMES[self.part]

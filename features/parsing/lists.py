@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -124,19 +123,24 @@ def truncate_lists(
 
 def shared_items(left: Values, right: Values) -> tuple[np.ndarray, pa.Array, np.ndarray]:
     """Returns the items that a row has on both sides: their rows, their texts, and their weights multiplied."""
-    both = _by_value(left).join(_by_value(right), ["row", "value"]).sort("row", "value")
-    products = (both["weight"] * both["weight_right"]).to_numpy()
-    return both["row"].to_numpy(), both["value"].to_arrow().cast(pa.string()), products
+    texts = pa.concat_arrays([left.distinct, right.distinct]).drop_null().unique().sort()
+    left_keys, left_weights = _weights_by_item(left, texts)
+    right_keys, right_weights = _weights_by_item(right, texts)
+    keys, in_left, in_right = np.intersect1d(left_keys, right_keys, assume_unique=True, return_indices=True)
+    rows, positions = np.divmod(keys, len(texts))
+    return rows, texts.take(positions), left_weights[in_left] * right_weights[in_right]
 
 
-def _by_value(values: Values) -> pl.DataFrame:
+def _weights_by_item(values: Values, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a key for each distinct item of each row, from its row and its position in `texts`, and its weight."""
     assert values.offsets is not None and values.weights is not None
-    items = {
-        "row": ragged.rows_of(values.offsets),
-        "value": values.distinct.take(values.codes),
-        "weight": np.nan_to_num(values.weights, nan=1),
-    }
-    return pl.DataFrame(items).drop_nulls("value").group_by("row", "value").sum()
+    positions = pc.index_in(values.distinct, texts).fill_null(-1).to_numpy()[values.codes]
+    present = positions >= 0
+    keys = (ragged.rows_of(values.offsets) * len(texts) + positions)[present]
+    # The keys are nearly sorted, which suits a stable sort.
+    order = np.argsort(keys, kind="stable")
+    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    return keys[order[starts]], np.add.reduceat(np.nan_to_num(values.weights[present][order], nan=1), starts)
 
 
 def _owners_of(lists: pa.Array) -> np.ndarray:

@@ -3,15 +3,17 @@
 from typing import Literal
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickcross.common.errors import InputError
 from clickcross.common.parquet import single_array
-from clickcross.features.parsing.values import bytes_of, narrowed
+from clickcross.features.parsing.values import NO_TEXT, SPACES, bytes_of, flags_of, narrowed
 
 NO_NUMBER = ["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]
+MAX_UNREADABLE_SHARE = 0.01
+FLOAT = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
+GROUP_MARKS = SPACES + "'\u2019"
 
 Mark = Literal[".", ","]
 MARKS: tuple[Mark, ...] = (".", ",")
@@ -27,19 +29,28 @@ class Spellings:
     """Which decimal marks each of some texts can be read with."""
 
     def __init__(self, texts: pa.Array) -> None:
-        self.texts = _undecorated(pl.Series(narrowed(texts)))
-        marked = self.texts.str.contains("[.,]")
-        self.reads_with = {mark: self.texts.str.contains(SPELLED[mark]) & marked for mark in MARKS}
+        self.texts = _undecorated(narrowed(texts))
+        marked = _matches(self.texts, "[.,]")
+        self.reads_with = {mark: _matches(self.texts, SPELLED[mark]) & marked for mark in MARKS}
         self.either = self.reads_with["."] & self.reads_with[","]
 
-    @property
-    def says_missing(self) -> pl.Series:
-        """Whether each text is null, or a word for missing such as NA."""
-        return self.texts.str.to_lowercase().is_in(NO_NUMBER).fill_null(True)
+    def first(self, chosen: np.ndarray) -> str | None:
+        """Returns the first of the chosen texts, or None."""
+        return self.texts[chosen.argmax()].as_py() if chosen.any() else None
 
     def only_with(self, mark: Mark) -> str | None:
         """Returns a text that is a number under this decimal mark only, or None."""
-        return next(iter(self.texts.filter(self.reads_with[mark] & ~self.either)), None)
+        return self.first(self.reads_with[mark] & ~self.either)
+
+
+def says_missing(texts: pa.Array) -> np.ndarray:
+    """Returns whether each text is null, or a word for missing such as NA."""
+    return flags_of(pc.is_in(pc.ascii_lower(texts), pa.array([*NO_NUMBER, None], pa.string())))
+
+
+def floats_of(texts: pa.Array) -> pa.Array:
+    """Returns the texts as float64, with null for each that is not a number as programs write it."""
+    return pc.if_else(pc.match_substring_regex(texts, FLOAT), texts, NO_TEXT).cast(pa.float64())
 
 
 def plain_numbers(texts: pa.Array) -> np.ndarray | None:
@@ -56,7 +67,7 @@ def require_one_mark(texts: pa.Array, decimal: Mark | None) -> None:
         return
     found = Spellings(texts.unique())
     if found.either.any() and (contrary := found.only_with("." if decimal == "," else ",")):
-        raise _ambiguous(f"{found.texts.filter(found.either)[0]!r}, beside {contrary!r},")
+        raise _ambiguous(f"{found.first(found.either)!r}, beside {contrary!r},")
 
 
 def _ambiguous(number: str) -> InputError:
@@ -82,24 +93,48 @@ def parse_numbers(texts: pa.Array, decimal: Mark | None = None) -> tuple[np.ndar
     )
     codes = coded.indices.to_numpy()
     found = Spellings(coded.dictionary)
-    if decimal is None and len(doubtful := found.texts.filter(found.either & found.texts.str.contains(","))):
-        raise _ambiguous(repr(doubtful[0]))
-    comma = found.reads_with[","] & (~found.either | (decimal == ","))
-    plain = (
-        pl.when(comma)
-        .then(found.texts.str.replace_all(".", "", literal=True).str.replace(",", "."))
-        .when(found.reads_with["."])
-        .then(found.texts.str.replace_all(",", ""))
-        .otherwise(found.texts)
-    )
-    numbers = pl.select(plain.cast(pl.Float64, strict=False)).to_series()
-    unreadable = numbers.is_null() & ~found.says_missing
-    return numbers.fill_null(np.nan).to_numpy()[codes], unreadable.to_numpy()[codes]
+    if (
+        decimal is None
+        and found.either.any()
+        and (doubtful := found.first(found.either & _matches(found.texts, ",")))
+    ):
+        raise _ambiguous(repr(doubtful))
+    plain = found.texts
+    if (comma := found.reads_with[","] & (~found.either | (decimal == ","))).any():
+        plain = pc.if_else(comma, pc.replace_substring(pc.replace_substring(plain, ".", ""), ",", "."), plain)
+    if b"," in bytes_of(plain):
+        plain = pc.if_else(found.reads_with["."], pc.replace_substring(plain, ",", ""), plain)
+    numbers = floats_of(plain)
+    unreadable = flags_of(numbers.is_null()) & ~says_missing(found.texts)
+    return numbers.to_numpy(zero_copy_only=False)[codes], unreadable[codes]
 
 
-def _undecorated(texts: pl.Series) -> pl.Series:
+def require_few_unreadable(unreadable: int, values: int, example: str, where: str) -> None:
+    """Raises `InputError` if more than `MAX_UNREADABLE_SHARE` of the values were not numbers."""
+    if unreadable > MAX_UNREADABLE_SHARE * values:
+        raise InputError(
+            f"In {where}, {unreadable:,} of {values:,} values are not numbers, such as {example!r}. "
+            "Buckets, numbers and weights need numbers like 1234.5; for categories, use type id."
+        )
+
+
+def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return flags_of(pc.match_substring_regex(texts, pattern))
+
+
+def _undecorated(texts: pa.Array) -> pa.Array:
     """Removes currency signs and the spaces or apostrophes that group thousands. Any minus becomes a hyphen."""
-    bare = texts.str.replace(r"\s*\p{Sc}\s*", "").str.strip_chars().str.replace("\u2212", "-")
-    bare = bare.str.replace(r"^\(([\d.,\s]+)\)$", "-$1")
-    spaced = bare.str.contains(r"^[-+]?\d{1,3}([\s'\u2019]\d{3})+([.,]\d+)?$")
-    return bare.str.replace_all(r"[\s'\u2019]", "").zip_with(spaced.fill_null(False), bare)
+    raw = bytes_of(texts)
+    is_ascii = raw.isascii()
+    if b"$" in raw or not is_ascii:
+        texts = pc.replace_substring_regex(texts, rf"[{SPACES}]*\p{{Sc}}[{SPACES}]*", "", max_replacements=1)
+    texts = pc.utf8_trim(texts, SPACES)
+    if not is_ascii:
+        texts = pc.replace_substring(texts, "\u2212", "-", max_replacements=1)
+    if b"(" in raw:
+        texts = pc.replace_substring_regex(texts, rf"^\(([\d.,{SPACES}]+)\)$", r"-\1")
+    if not is_ascii or any(mark.encode() in raw for mark in GROUP_MARKS if mark.isascii()):
+        grouped = pc.match_substring_regex(texts, rf"^[-+]?\d{{1,3}}([{GROUP_MARKS}]\d{{3}})+([.,]\d+)?$")
+        joined = pc.replace_substring_regex(texts.filter(grouped), f"[{GROUP_MARKS}]", "")
+        texts = pc.replace_with_mask(texts, grouped.fill_null(False), joined)
+    return texts

@@ -1,16 +1,19 @@
 """Turns raw columns into texts and canonical ids. Every value passes through text, so its type cannot matter."""
 
 import json
-from collections.abc import Sequence
+from binascii import hexlify
+from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickcross.features import ragged
+
+if TYPE_CHECKING:
+    import polars as pl
 
 BOOLEANS = ["True", "TRUE", "False", "FALSE"]
 VISIBLE = bytes(range(ord("!"), ord("~") + 1))
@@ -20,7 +23,12 @@ TRUTHS = {
     **dict.fromkeys(["0", "false", "f", "no", "n"], False),
 }
 # The full-width forms of ASCII, which East Asian keyboards type.
-NARROW = {chr(0xFEE0 + code): chr(code) for code in VISIBLE} | {"\u3000": " "}
+NARROW = {0xFEE0 + code: code for code in VISIBLE} | {0x3000: ord(" ")}
+# Unicode's white space. In Arrow's patterns, \s is ASCII only.
+SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+# The text of a number of these types reads back as the same float64, so the text need not be made.
+EXACT_NUMBERS = (pa.int64(), pa.float64())
+NOT_ASCII = r"[^\x00-\x7f]"
 EMPTY = pa.scalar("")
 NO_TEXT = pa.scalar(None, pa.string())
 
@@ -78,8 +86,7 @@ def as_text(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(data_type):
         return as_text(column.dictionary_decode())
     if data_type == pa.uuid():
-        digits = pl.Series(column.storage.cast(pa.binary())).bin.encode("hex")
-        return texts_of(digits.str.replace(r"(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-"))
+        return _uuids_as_text(column)
     if pa.types.is_decimal(data_type):
         return _decimals_as_text(column)
     if isinstance(data_type, pa.BaseExtensionType):
@@ -154,6 +161,14 @@ def _decimals_as_text(column: pa.Array) -> pa.Array:
     return pa.array(plain, pa.string()).take(coded.indices)
 
 
+def _uuids_as_text(column: pa.Array) -> pa.Array:
+    raw = column.storage.fill_null(bytes(16))
+    digits = np.frombuffer(hexlify(raw.buffers()[1] or b""), np.uint8, 32 * len(raw), 32 * raw.offset)
+    spelled = np.insert(digits.reshape(-1, 32), [8, 12, 16, 20], ord("-"), axis=1)
+    texts = pa.Array.from_buffers(pa.binary(36), len(raw), [None, pa.py_buffer(spelled.ravel())])
+    return pc.if_else(column.is_valid(), texts.cast(pa.string()), NO_TEXT)
+
+
 def _bytes_as_text(raw: bytes) -> str:
     """Some writers store plain strings as binary; other bytes are escaped, and stay distinct."""
     return raw.decode(errors="backslashreplace")
@@ -164,7 +179,7 @@ def bytes_of(texts: pa.Array) -> bytes:
     return texts.buffers()[2].to_pybytes() if len(texts) else b""
 
 
-def texts_of(series: pl.Series) -> pa.Array:
+def texts_of(series: "pl.Series") -> pa.Array:
     """Returns a Polars series as an Arrow string array."""
     return series.to_arrow().cast(pa.string())
 
@@ -174,20 +189,34 @@ def nulled(texts: pa.Array, markers: Sequence[str]) -> pa.Array:
     return pc.if_else(pc.is_in(texts, pa.array(markers)), NO_TEXT, texts) if markers else texts
 
 
+def flags_of(booleans: pa.Array) -> np.ndarray:
+    """Returns Arrow booleans as NumPy's, with False for null."""
+    return (booleans.fill_null(False) if booleans.null_count else booleans).to_numpy(zero_copy_only=False)
+
+
+def rewrite_matching(texts: pa.Array, pattern: str, rewrite: Callable[[str], str]) -> pa.Array:
+    """Returns the texts, with each in which the pattern occurs rewritten in Python."""
+    chosen = pc.match_substring_regex(texts, pattern)
+    rewritten = pa.array(list(map(rewrite, texts.filter(chosen).tolist())), texts.type)
+    return pc.replace_with_mask(texts, chosen, rewritten)
+
+
 def narrowed(texts: pa.Array) -> pa.Array:
     """Returns the texts with ASCII in place of its full-width forms."""
     raw = bytes_of(texts.cast(pa.string()))
     if b"\xef\xbc" not in raw and b"\xef\xbd" not in raw:
         return texts
-    return texts_of(pl.Series(texts).str.replace_many(NARROW))
+    return rewrite_matching(texts, NOT_ASCII, lambda text: text.translate(NARROW))
 
 
 def folded(texts: pa.Array) -> pa.Array:
     """Returns the texts in one spelling for any letter case or width."""
-    if bytes_of(texts).isascii():
-        return pc.ascii_lower(texts)
-    # Through capitals, so that a sharp s meets its SS.
-    return texts_of(pl.Series(texts).str.normalize("NFKC").str.to_uppercase().str.to_lowercase())
+    if not bytes_of(texts).isascii():
+        # Through capitals, so that a sharp s meets its SS. Arrow maps letters one to one, and knows no final sigma.
+        texts = rewrite_matching(
+            pc.utf8_normalize(texts, "NFKC"), NOT_ASCII, lambda text: text.upper().lower()
+        )
+    return pc.ascii_lower(texts)
 
 
 def as_booleans(ids: pa.Array) -> pa.Array:

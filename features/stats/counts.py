@@ -8,11 +8,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickcross.common.errors import InputError
 from clickcross.features.aggregation import sum_in_shards
 from clickcross.features.encoding.rows import RawRows, RowReader
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds.base import COARSE_BINS, Feature
+from clickcross.features.parsing.numbers import require_few_unreadable
 from clickcross.features.parsing.python_values import column_of
 from clickcross.features.parsing.values import Values
 from clickcross.features.stats.day_health import ColumnSummary
@@ -20,7 +20,6 @@ from clickcross.features.stats.day_health import ColumnSummary
 COUNT_SCHEMA = pa.schema([("value", pa.string()), ("impressions", pa.int64()), ("clicks", pa.int64())])
 # Text that should have been a number is also counted under this prefix.
 UNREADABLE = "\0"
-MAX_UNREADABLE_SHARE = 0.01
 
 
 def count_feature(spec: Spec, name: str, raw: RawRows, labels: np.ndarray) -> Iterator[pa.Table]:
@@ -67,15 +66,6 @@ def drop_unreadable(shards: Iterable[pa.Table], where: str | None = None) -> Ite
         yield counts
     if where:
         require_few_unreadable(unreadable, values, commonest[1], where)
-
-
-def require_few_unreadable(unreadable: int, values: int, example: str, where: str) -> None:
-    """Raises `InputError` if more than `MAX_UNREADABLE_SHARE` of the values were not numbers."""
-    if unreadable > MAX_UNREADABLE_SHARE * values:
-        raise InputError(
-            f"In {where}, {unreadable:,} of {values:,} values are not numbers, such as {example!r}. "
-            "Buckets, numbers and weights need numbers like 1234.5; for categories, use type id."
-        )
 
 
 def merge_counts(parts: Iterable[pa.Table]) -> pa.Table:

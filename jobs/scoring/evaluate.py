@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from clickcross.common import progress
@@ -20,6 +21,7 @@ from clickcross.etl.ingest.load.event_parser import BAD_WEIGHT, MAX_WEIGHT
 from clickcross.etl.readers.base import LogFile
 from clickcross.features.parsing.labels import NOT_BINARY, LabelReader
 from clickcross.features.parsing.numbers import parse_numbers
+from clickcross.features.parsing.times import as_timestamps
 from clickcross.features.parsing.values import as_text, nulled
 from clickcross.jobs.config.schema import Config, ConfigLike, load_config
 from clickcross.jobs.pipeline.holdout_scores import as_ids
@@ -212,7 +214,8 @@ class _LabelledFiles:
         if time := self._source.time:
             with suppress(InputError):
                 times = times_of(self._texts(batch, time), self._source, time)
-                self._learned += int((times <= time_of(self._scorer.manifest.split["end"] - 1)).sum())
+                last = time_of(self._scorer.manifest.split["end"] - 1)
+                self._learned += pc.less_equal(as_timestamps(times), last).true_count
 
     def _check(self, is_good: np.ndarray, problem: str, batch: pa.RecordBatch, column: str) -> np.ndarray:
         if not self._first_problem and not is_good.all():

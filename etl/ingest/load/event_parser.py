@@ -14,8 +14,16 @@ from clickcross.etl.ingest.load.rejected_rows import RejectCounter
 from clickcross.etl.readers.base import LogFile, OnMalformed, RowGroupRange
 from clickcross.features.parsing.labels import NOT_BINARY, LabelReader
 from clickcross.features.parsing.numbers import parse_numbers
-from clickcross.features.parsing.times import EARLIEST, detect_time_format, is_plausible, read_times
+from clickcross.features.parsing.times import (
+    EARLIEST,
+    as_timestamps,
+    detect_time_format,
+    is_plausible,
+    local_days,
+    read_times,
+)
 from clickcross.features.parsing.values import as_text
+from clickcross.features.parsing.zones import MISSING
 from clickcross.features.source import Source
 
 # The metadata columns, which `events` has beside the source's columns.
@@ -110,10 +118,10 @@ class EventParser:
         self.time_format = self.time_format or detect_time_format(texts, zone, where)
         times = read_times(texts, self.time_format, zone)
         plausible = is_plausible(times)
-        times = times.set(~plausible, None)
+        times[~plausible] = MISSING
         return _ParsedTimes(
-            times=times.to_arrow(),
-            days=times.dt.convert_time_zone(zone).dt.date().to_arrow(),
-            millis=times.dt.epoch("ms").fill_null(0).to_numpy(),
-            is_valid=plausible.to_numpy(),
+            times=as_timestamps(times),
+            days=local_days(times, zone),
+            millis=np.where(plausible, times // 1000, 0),
+            is_valid=plausible,
         )

@@ -11,7 +11,8 @@ from clickcross.common.columns import DAY, LABEL
 from clickcross.common.errors import InputError
 from clickcross.common.row_order import UNDATED
 from clickcross.features.parsing.numbers import MARKS, Mark, parse_numbers, require_one_mark
-from clickcross.features.parsing.times import detect_time_format, parse_times
+from clickcross.features.parsing.times import detect_time_format, local_days, parse_times
+from clickcross.features.parsing.zones import MISSING
 from clickcross.features.stats.profiling import lists, words
 from clickcross.features.stats.profiling.column import Column
 from clickcross.features.stats.profiling.counts import FEW_VALUES
@@ -155,7 +156,7 @@ def _time_column_reason(column: Column, metadata: pa.Table, timezone: str) -> st
     except InputError:
         return None
     if days[0] != UNDATED:
-        same = (times.dt.convert_time_zone(timezone).dt.date() == days).sum()
+        same = (pl.Series(local_days(times, timezone)) == days).sum()
         return "repeats the time; {type: time} gives its hour or weekday" if same >= 0.9 * len(days) else None
-    is_time = is_named(column.name, TIME_WORDS) and not times.null_count()
+    is_time = is_named(column.name, TIME_WORDS) and MISSING not in times
     return "looks like a time; if it is the impression's, pass it as --time" if is_time else None

@@ -5,10 +5,10 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickcross.features.parsing.numbers import Spellings
+from clickcross.features.parsing.numbers import MAX_UNREADABLE_SHARE, Spellings, floats_of, says_missing
 from clickcross.features.parsing.python_values import column_of
-from clickcross.features.parsing.values import Values, as_json, canonical_ids
-from clickcross.features.stats.counts import MAX_UNREADABLE_SHARE, count_values, merge_counts
+from clickcross.features.parsing.values import Values, as_json, canonical_ids, flags_of
+from clickcross.features.stats.counts import count_values, merge_counts
 from clickcross.features.stats.profiling.counts import ValueCounts
 from clickcross.features.stats.profiling.lists import could_be_lists
 
@@ -33,15 +33,10 @@ class Column:
         self.impressions = present["impressions"].to_numpy()
         self.present = ValueCounts(pl.Series(self.texts), self.impressions, present["clicks"].to_numpy())
         self.spellings = Spellings(self.texts)
-        plain = self.spellings.texts.cast(pl.Float64, strict=False).is_not_null()
-        readable = (
-            plain
-            | self.spellings.reads_with["."]
-            | self.spellings.reads_with[","]
-            | self.spellings.says_missing
-        )
+        plain = flags_of(floats_of(self.spellings.texts).is_valid())
+        readable = plain | self.spellings.reads_with["."] | self.spellings.reads_with[","]
         # Which of the texts are neither a number nor a word for missing.
-        self.is_stray = ~readable.to_numpy()
+        self.is_stray = ~readable & ~says_missing(self.spellings.texts)
         self.stray_share = self.impressions[self.is_stray].sum() / max(self.impressions.sum(), 1)
         self.is_numeric = self.stray_share <= MAX_UNREADABLE_SHARE and not could_be_lists(
             name, self.present.values

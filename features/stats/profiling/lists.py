@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from clickcross.common.errors import InputError
 from clickcross.features.parsing.lists import read_lists
+from clickcross.features.parsing.numbers import MAX_UNREADABLE_SHARE
 from clickcross.features.parsing.values import texts_of
 from clickcross.features.ragged import rows_of
-from clickcross.features.stats.counts import MAX_UNREADABLE_SHARE
 from clickcross.features.stats.profiling.counts import FEW_VALUES, ValueCounts, matching
 from clickcross.features.stats.profiling.names import LIST_WORDS, is_named
 

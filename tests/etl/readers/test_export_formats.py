@@ -23,7 +23,7 @@ from clickcross.etl.ingest.load.event_parser import EventParser
 from clickcross.etl.ingest.load.rejected_rows import RejectCounter
 from clickcross.etl.ingest.sources.discovery import SourcePath
 from clickcross.etl.readers import compression, open_log, text
-from clickcross.features.parsing.times import detect_time_format, parse_times
+from clickcross.features.parsing.times import as_timestamps, detect_time_format, parse_times
 from clickcross.features.source import Source
 from clickcross.jobs import InputError
 
@@ -276,7 +276,7 @@ def test_times_as_other_systems_spell_them(spelled):
     texts = pa.array([spelled])
     zone = "Asia/Shanghai"
     times = parse_times(texts, detect_time_format(texts, zone, "here"), zone)
-    assert times.to_list() == [datetime(2026, 3, 2, 10, tzinfo=UTC)]
+    assert as_timestamps(times).tolist() == [datetime(2026, 3, 2, 10, tzinfo=UTC)]
 
 
 @pytest.mark.parametrize("pattern", ["logs", "logs/**/*", "logs/*"])

@@ -14,7 +14,7 @@ from clickcross.etl.ingest.load.event_parser import EventParser
 from clickcross.etl.ingest.load.rejected_rows import RejectCounter
 from clickcross.etl.ingest.sources.discovery import SourcePath
 from clickcross.etl.readers import open_log
-from clickcross.features.parsing.times import detect_time_format, parse_times
+from clickcross.features.parsing.times import as_timestamps, detect_time_format, parse_times
 from clickcross.features.source import Source
 
 CLEAN = 'click,ad,note\n1,a,"x,y"\n0,b,\n1,点,"two\nlines"\n'
@@ -121,7 +121,7 @@ def test_an_enormous_row_is_refused(tmp_path):
 def test_spellings_of_one_moment(text):
     texts = pa.array([text])
     time_format = detect_time_format(texts, "Asia/Shanghai", "here")
-    assert parse_times(texts, time_format, "Asia/Shanghai").to_list() == [
+    assert as_timestamps(parse_times(texts, time_format, "Asia/Shanghai")).tolist() == [
         datetime(2022, 4, 24, 23, tzinfo=UTC)
     ]
 
@@ -147,7 +147,7 @@ def test_an_unclear_time_is_asked_about(text, cause):
     ],
 )
 def test_stated_formats_and_skipped_hours_give_the_right_moment(text, pattern, zone, hour):
-    assert parse_times(pa.array([text]), pattern, zone).to_list() == [
+    assert as_timestamps(parse_times(pa.array([text]), pattern, zone)).tolist() == [
         hour and datetime(2026, 9, 6, hour, tzinfo=UTC)
     ]
 

@@ -11,7 +11,8 @@ from support import fitted, raw_of
 
 from clickcross.features import aggregation
 from clickcross.features.encoding.encoding import Encoding
-from clickcross.features.encoding.history_table import HistoryLookup, hashed_counts, tabulate, tabulate_folds
+from clickcross.features.encoding.history_table import HistoryLookup
+from clickcross.features.encoding.history_tabulation import hashed_counts, tabulate, tabulate_folds
 from clickcross.features.encoding.rows import RowReader
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.parsing.values import NO_TEXTS
