@@ -12,7 +12,8 @@ import torch
 
 from clickcross.train.backends.base import plain_lookup
 from clickcross.train.data.batch import Features, Items
-from clickcross.train.nn.network import Embedded, Network
+from clickcross.train.nn.embedding import Embedded
+from clickcross.train.nn.network import Network
 from clickcross.train.nn.pair_weights import PairWeights
 
 # The nodes of the Gauss-Legendre rule. It is exact for polynomials, such as an FM.

@@ -37,7 +37,7 @@ class Predictor:
             raise InputError(
                 f"The weights in {weights.parent} do not fit the model {model.name}: {error}"
             ) from None
-        self._lookup = self.network.prepare_for_inference()
+        self._frozen = self.network.frozen()
         self._batch_rows = min(FORWARD_ROWS, self.network.model.micro_batch_rows)
 
     def logits(self, raw: RawRows) -> torch.Tensor:
@@ -76,5 +76,5 @@ class Predictor:
 
     def _forward(self, batches: Iterator[Features]) -> torch.Tensor:
         with torch.inference_mode():
-            parts = [self.network(features, self._lookup) for features in batches]
+            parts = list(map(self._frozen, batches))
             return torch.cat(parts) if len(parts) > 1 else parts[0]

@@ -9,6 +9,7 @@ from torch import nn
 
 from clickcross.common.errors import InputError
 from clickcross.train.backends import backend_for
+from clickcross.train.backends.base import Layers
 from clickcross.train.options import ModelOptions
 
 
@@ -96,14 +97,38 @@ class Jagged(NamedTuple):
         return powers / self.sum(powers[:, None])[rows, 0]
 
 
-class Linear(nn.Linear):
+class Freezable(nn.Module):
+    """Linear layers in a row, which have a faster form for inference once their weights are final."""
+
+    frozen: Layers | None = None
+
+    def chain(self) -> list[tuple[nn.Linear, bool]] | None:
+        """Returns its layers, each with whether a ReLU follows; or None if a user has put in others."""
+        raise NotImplementedError
+
+
+def freeze_layers(module: nn.Module) -> None:
+    """Gives the longest chains of layers in a module their form for inference."""
+    if isinstance(module, Freezable) and (chain := module.chain()):
+        module.frozen = backend_for(chain[0][0].weight.device).freeze_layers(chain)
+    else:
+        for child in module.children():
+            freeze_layers(child)
+
+
+class Linear(nn.Linear, Freezable):
     """x W^T + b, optionally followed by a ReLU, on the device's fastest kernel."""
 
+    def chain(self) -> list[tuple[nn.Linear, bool]]:
+        return [(self, False)]
+
     def forward(self, x: torch.Tensor, relu: bool = False) -> torch.Tensor:
+        if self.frozen and not relu and (outputs := self.frozen(x)) is not None:
+            return torch.from_numpy(outputs)
         return backend_for(x.device).linear(self, x, relu)
 
 
-class Mlp(nn.Sequential):
+class Mlp(nn.Sequential, Freezable):
     """Linear layers, each followed by a ReLU and dropout: [rows, inputs] -> [rows, hidden[-1]]."""
 
     def __init__(self, inputs: int, hidden: Sequence[int], dropout: float = 0) -> None:
@@ -111,7 +136,14 @@ class Mlp(nn.Sequential):
         super().__init__(*(module for layer in layers for module in layer))
         self.dropout = dropout
 
+    def chain(self) -> list[tuple[nn.Linear, bool]] | None:
+        layers = list(islice(self, 0, None, 2))
+        chain: list[tuple[nn.Linear, bool]] = [(layer, True) for layer in layers if type(layer) is Linear]
+        return chain if len(chain) == len(layers) else None
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.frozen and (outputs := self.frozen(x)) is not None:
+            return torch.from_numpy(outputs)
         # Each layer applies the ReLU that follows it, so that the two can be fused.
         for layer in islice(self, 0, None, 2):
             x = layer(x, relu=True)
@@ -135,11 +167,24 @@ class Logit(nn.Linear):
             return x.to(weight.dtype) @ weight[0]
 
 
-class Deep(nn.Sequential):
+class Deep(nn.Sequential, Freezable):
     """An MLP that ends in a logit: [rows, inputs] -> [rows]."""
 
     def __init__(self, inputs: int, hidden: Sequence[int], dropout: float = 0) -> None:
         super().__init__(Mlp(inputs, hidden, dropout), Logit(hidden[-1]))
+
+    def chain(self) -> list[tuple[nn.Linear, bool]] | None:
+        match list(self):
+            case [Mlp() as mlp, Logit() as logit] if list(map(type, self)) == [Mlp, Logit] and (
+                hidden := mlp.chain()
+            ):
+                return [*hidden, (logit, False)]
+        return None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.frozen and (outputs := self.frozen(x)) is not None:
+            return torch.from_numpy(outputs[:, 0])
+        return super().forward(x)
 
 
 def without_dense(embedded: torch.Tensor, dense_fields: int) -> torch.Tensor:

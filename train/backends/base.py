@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import nn
 
 from clickcross.train.backends.fixed_point import FixedPointSum
-from clickcross.train.data.batch import Batch
+from clickcross.train.data.batch import Batch, Features
 from clickcross.train.optim.sparse_adagrad import AdagradSettings, RowAdagrad
 
 # From a table [size, dim] and row numbers [n] to those rows [n, dim].
 Lookup = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+# From [rows, inputs] to [rows, outputs], or to None where the plain layers must do it.
+Layers = Callable[[torch.Tensor], np.ndarray | None]
+# From features to the vectors [rows, fields, dim] of their ids and numbers.
+Table = Callable[[Features], torch.Tensor]
 Step = Callable[[Batch], None]
 
 
@@ -68,6 +73,14 @@ class DeviceBackend:
         """Returns what runs the steps. A static step depends on its batch's shape alone, and never needs the host."""
         return StepRunner()
 
-    def prepare_for_inference(self, layers: Iterable[nn.Linear]) -> Lookup:
-        """Prepares layers whose weights will not change, and returns a table lookup that any thread may call."""
+    def freeze_layers(self, layers: Sequence[tuple[nn.Linear, bool]]) -> Layers | None:
+        """Returns a faster form for inference, if there is one, of linear layers and whether each has a ReLU."""
+        return None
+
+    def freeze_table(self, *table: torch.Tensor) -> Table | None:
+        """Returns the same of a table, from its `weight`, `id_columns`, `number_columns` and `offsets`."""
+        return None
+
+    def inference_lookup(self) -> Lookup:
+        """Returns a table lookup that any thread may call."""
         return plain_lookup

@@ -1,16 +1,19 @@
 """One table that holds the embeddings of several fields."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import accumulate
 
 import torch
 from torch import nn
 
-from clickcross.train.backends import CPU
-from clickcross.train.backends.base import Lookup, plain_lookup
+from clickcross.train.backends import CPU, backend_for
+from clickcross.train.backends.base import plain_lookup
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import SHAPES, Fields
 from clickcross.train.layers import Jagged
+
+# A table's pooled fields [rows, fields, dim], and its unpooled ones.
+Embedded = tuple[torch.Tensor, dict[str, Jagged]]
 
 
 class EmbeddingTable(nn.Module):
@@ -75,8 +78,17 @@ class EmbeddingTable(nn.Module):
             "offsets", torch.tensor(self.starts[: self._scalars], dtype=torch.int32), persistent=False
         )
 
-    def forward(self, features: Features, lookup: Lookup = plain_lookup) -> torch.Tensor:
-        return self.embed(lookup(self.weight, self.rows_of(features)), features)[0]
+    def forward(self, features: Features) -> torch.Tensor:
+        return self.embed(plain_lookup(self.weight, self.rows_of(features)), features)[0]
+
+    def frozen(self) -> Callable[[Features], Embedded]:
+        """Returns the fastest way to look up and `embed` features, for weights that will not change."""
+        backend = backend_for(self.weight.device)
+        table = self.weight, self.id_columns, self.number_columns, self.offsets
+        if type(self) is EmbeddingTable and not self._bag_names and (scalars := backend.freeze_table(*table)):
+            return lambda features: (scalars(features), {})
+        lookup = backend.inference_lookup()
+        return lambda features: self.embed(lookup(self.weight, self.rows_of(features)), features)
 
     def rows_of(self, features: Features) -> torch.Tensor:
         """Returns every table row that the features use, flat."""
@@ -93,7 +105,7 @@ class EmbeddingTable(nn.Module):
         bags = zip(self._bags(features), self.starts[self._scalars :], strict=True)
         return torch.cat([rows, *(bag.ids + start for bag, start in bags)])
 
-    def embed(self, vectors: torch.Tensor, features: Features) -> tuple[torch.Tensor, dict[str, Jagged]]:
+    def embed(self, vectors: torch.Tensor, features: Features) -> Embedded:
         """Returns the pooled fields [rows, fields, dim] and the unpooled ones, given the vectors of `rows_of`."""
         embedded, *bag_vectors = self._split(vectors, features)
         if (factors := self._factors(features)) is not None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,21 +10,17 @@ from torch import nn
 
 from clickcross.common.errors import InputError, suggestion
 from clickcross.train import models
-from clickcross.train.backends import backend_for
-from clickcross.train.backends.base import Lookup, plain_lookup
+from clickcross.train.backends.base import plain_lookup
 from clickcross.train.data.batch import Features
 from clickcross.train.data.fields import Fields
-from clickcross.train.layers import Jagged, Linear
+from clickcross.train.layers import freeze_layers
 from clickcross.train.nn.dense_inputs import DenseInputs, packed_fields
-from clickcross.train.nn.embedding import EmbeddingTable
+from clickcross.train.nn.embedding import Embedded, EmbeddingTable
 from clickcross.train.nn.ensemble import Ensemble, call_model
 from clickcross.train.nn.memory import table_bytes
 from clickcross.train.nn.model_loader import build_model, model_class, model_options
 from clickcross.train.nn.pair_weights import PairWeights
 from clickcross.train.settings import ModelSettings
-
-# A table's pooled fields [rows, fields, dim], and its unpooled ones.
-Embedded = tuple[torch.Tensor, dict[str, Jagged]]
 
 
 class EmbeddingLayout(NamedTuple):
@@ -140,9 +136,9 @@ class Network(nn.Module):
         """The fields that own rows in the wide and the deep table, in the order of their rows."""
         return {"wide": list(self.wide.owner_rows), "deep": list(self.deep.owner_rows)}
 
-    def forward(self, features: Features, lookup: Lookup = plain_lookup) -> torch.Tensor:
+    def forward(self, features: Features) -> torch.Tensor:
         embedded = {
-            name: table.embed(lookup(table.weight, table.rows_of(features)), features)
+            name: table.embed(plain_lookup(table.weight, table.rows_of(features)), features)
             for name, table in self.tables.items()
         }
         return self.logits(embedded, features)
@@ -160,10 +156,13 @@ class Network(nn.Module):
                 logits = logits + weights.sum((1, 2))
         return logits
 
-    def prepare_for_inference(self) -> Lookup:
-        """Prepares weights that will not change, and returns the fastest `lookup` for `forward`."""
-        layers = [module for module in self.modules() if isinstance(module, Linear)]
-        return backend_for(self.bias.device).prepare_for_inference(layers)
+    def frozen(self) -> Callable[[Features], torch.Tensor]:
+        """Returns the fastest form of `forward`, for inference mode. The weights must not change afterwards."""
+        freeze_layers(self)
+        tables = {name: table.frozen() for name, table in self.tables.items()}
+        return lambda features: self.logits(
+            {name: embed(features) for name, embed in tables.items()}, features
+        )
 
     def digest(self) -> str:
         """Returns a hash of every weight's bits."""

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from clickcross.train import layers
-from clickcross.train.backends.cpu import adagrad, onednn
+from clickcross.train.backends.cpu import adagrad, frozen, onednn
 from clickcross.train.backends.cpu.adagrad import NumbaRowAdagrad
 from clickcross.train.data.batch import Features
 from clickcross.train.data.fields import Fields
@@ -63,16 +63,57 @@ def test_a_onednn_layer_and_its_gradients_equal_torchs():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_network_prepared_for_inference_gives_the_same_and_can_be_pickled(name):
+def test_a_frozen_network_gives_the_same_and_can_be_pickled(name):
     torch.manual_seed(0)
-    fields = Fields({"a": 9, "b": 9, "c": 9})
-    network = Network(fields, ModelSettings(name=name, hidden=[96, 96], pair_buckets=50))
-    features = Features(fields.layout, torch.randint(9, (500, 3), dtype=torch.int32))
+    fields = Fields({"a": 9, "n": 2, "b": 9, "c": 9}, {"n": "number"})
+    network = Network(fields, ModelSettings(name=name, hidden=[96, 50], pair_buckets=50)).eval()
+    network.wide.weight.normal_()
+    numbers = torch.randn(500, 1).where(torch.rand(500, 1) < 0.8, torch.nan)
+    features = Features(fields.layout, torch.randint(9, (500, 3), dtype=torch.int32), numbers)
     expected = network(features)
-    lookup = network.prepare_for_inference()
-    for prepared in (network, pickle.loads(pickle.dumps(network))):
+    for forward in (network.frozen(), pickle.loads(pickle.dumps(network))):
         with torch.inference_mode():
-            torch.testing.assert_close(prepared(features, lookup), expected)
+            torch.testing.assert_close(forward(features), expected)
+    assert network(features).requires_grad
+
+
+def test_a_frozen_table_refuses_an_id_outside_it():
+    fields = Fields({"a": 9})
+    forward = Network(fields, ModelSettings(name="fm")).frozen()
+    for outside in (9, -1):
+        with pytest.raises(IndexError):
+            forward(Features(fields.layout, torch.tensor([[outside]], dtype=torch.int32)))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_frozen_layers_equal_torchs_with_any_shared_and_zero_inputs(seed, monkeypatch):
+    torch.manual_seed(seed)
+    inputs, *hidden = torch.randint(1, 70, (2 + seed % 3,)).tolist()
+    rows = [1, 2, 6, 13, 150][seed % 5]
+    monkeypatch.setattr(frozen, "PRODUCTS_PER_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 2)
+    x = torch.randn(rows, inputs) * (torch.rand(rows, inputs) < 0.3)
+    x = x.where(torch.rand(inputs) < 0.5, x[0])
+    if seed % 4 == 0:
+        x[-1, 0] = torch.nan
+    for module in (
+        layers.Deep(inputs, hidden),
+        layers.Mlp(inputs, hidden),
+        layers.Linear(inputs, hidden[0], False),
+    ):
+        expected = module(x)
+        layers.freeze_layers(module)
+        with torch.inference_mode():
+            assert module.frozen(x) is not None
+            torch.testing.assert_close(module(x), expected, equal_nan=True)
+
+
+def test_layers_that_a_user_has_added_to_are_not_skipped():
+    deep = layers.Deep(4, [8]).append(torch.nn.Tanh())
+    expected = deep(x := torch.randn(3, 4))
+    layers.freeze_layers(deep)
+    with torch.inference_mode():
+        torch.testing.assert_close(deep(x), expected)
 
 
 def test_bf16_also_runs_where_the_cpu_lacks_it():

@@ -1,4 +1,4 @@
-"""The CPU back end: Numba kernels for the tables, oneDNN for the layers, and a tuned allocator."""
+"""The CPU back end: Numba kernels for the tables and for inference, oneDNN for training, and a tuned allocator."""
 
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 from torch import nn
 
-from clickcross.train.backends.base import DeviceBackend, Lookup
+from clickcross.train.backends.base import DeviceBackend, Layers, Lookup, Table
 from clickcross.train.backends.cpu import memory, onednn
 from clickcross.train.data.batch import Batch
 from clickcross.train.optim.sparse_adagrad import AdagradSettings, RowAdagrad
@@ -49,10 +49,19 @@ class CpuBackend(DeviceBackend):
         items = sum(len(bag.ids) for bag in batch.features.bags)
         return batch.split(min(max_rows, max(1, MICRO_BATCH_ITEMS * len(batch) // (items + 1))))
 
-    def prepare_for_inference(self, layers: Iterable[nn.Linear]) -> Lookup:
+    def freeze_layers(self, layers: Sequence[tuple[nn.Linear, bool]]) -> Layers:
+        from clickcross.train.backends.cpu.frozen import FrozenLayers
+
+        return FrozenLayers(layers)
+
+    def freeze_table(self, *table: torch.Tensor) -> Table:
+        from clickcross.train.backends.cpu.frozen import FrozenTable
+
+        return FrozenTable(*table)
+
+    def inference_lookup(self) -> Lookup:
         from clickcross.train.backends.cpu.adagrad import gather_rows
 
-        onednn.pack_weights(layers)
         return gather_rows
 
     def table_zeros(self, *shape: int) -> torch.Tensor:

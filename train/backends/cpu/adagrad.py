@@ -1,14 +1,13 @@
 """A table's lookup and update on CPUs, where torch's sort and indexing take several times as long as compiled loops."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numba
 import numpy as np
 import torch
 
 from clickcross.train.backends.cpu import embedding_kernels as kernels
 from clickcross.train.backends.cpu.memory import aligned_zeros
+from clickcross.train.backends.cpu.threads import threaded
 from clickcross.train.optim.sparse_adagrad import INITIAL_SQUARES, AdagradSettings, RowAdagrad
 
 # Fewer numbers than this are not worth waking another thread for.
@@ -50,10 +49,10 @@ class NumbaRowAdagrad(RowAdagrad):
                 self._dense_sums = aligned_zeros(len(self.weight)).fill_(float(kernels.NO_SUM)).numpy()
             self._is_dense = True
             shards = _threads_for(len(indices))
-            _threaded(kernels.scatter, shards)(indices, values[:, 0], self._dense_sums, shards)
+            threaded(kernels.scatter, shards)(indices, values[:, 0], self._dense_sums, shards)
         else:
             self._reserve(len(indices))
-            _threaded(kernels.accumulate, len(self._counts))(
+            threaded(kernels.accumulate, len(self._counts))(
                 indices, values, self._state, self._rows, self._sums, self._counts
             )
 
@@ -61,7 +60,7 @@ class NumbaRowAdagrad(RowAdagrad):
         self._sweep_dense_sums()
         fields = self._field_of_run, self.starts.numpy(), self.prior_stds.numpy()
         settings = self.field_rates().numpy(), np.float32(self.settings.l2), now.item()
-        _threaded(kernels.adagrad, len(self._counts))(
+        threaded(kernels.adagrad, len(self._counts))(
             self.weight.numpy(), self._state, *fields, self._rows, self._sums, self._counts, *settings
         )
 
@@ -69,9 +68,7 @@ class NumbaRowAdagrad(RowAdagrad):
         if self._is_dense:
             self._is_dense = False
             self._reserve(len(self.weight))
-            _threaded(kernels.sweep, len(self._counts))(
-                self._dense_sums, self._rows, self._sums, self._counts
-            )
+            threaded(kernels.sweep, len(self._counts))(self._dense_sums, self._rows, self._sums, self._counts)
 
     def _pop_pending(self) -> tuple[torch.Tensor, torch.Tensor]:
         self._sweep_dense_sums()
@@ -113,7 +110,7 @@ def gather_rows(weight: torch.Tensor, rows: torch.Tensor, threads: int = 1) -> t
     if indices.max(initial=0) >= len(table):
         raise IndexError(f"An id leads outside its table of {len(table):,} rows.")
     vectors = np.empty((len(indices), table.shape[1]), np.float32)
-    _threaded(kernels.gather, threads)(table, indices, vectors, threads)
+    threaded(kernels.gather, threads)(table, indices, vectors, threads)
     return torch.from_numpy(vectors)
 
 
@@ -123,15 +120,3 @@ def _threads_for(numbers: int) -> int:
 
 def _unsigned(rows: torch.Tensor) -> np.ndarray:
     return rows.int().contiguous().numpy().view(np.uint32)
-
-
-def _threaded(kernel: Any, shards: int) -> Any:
-    """Returns the kernel with a thread for each shard. One shard needs no OpenMP, which a forked process cannot use."""
-    if shards == 1:
-        return kernel.py_func
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(shards, numba.config.NUMBA_NUM_THREADS))
-    # As Numba starts, it sets the size of the pool that it shares with torch.
-    if torch.get_num_threads() != threads:
-        torch.set_num_threads(threads)
-    return kernel
