@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickcross.features import ragged
+from clickcross.features.parsing.zones import SECOND, to_local
 
 if TYPE_CHECKING:
     import polars as pl
@@ -89,6 +90,8 @@ def as_text(column: pa.Array) -> pa.Array:
         return _uuids_as_text(column)
     if pa.types.is_decimal(data_type):
         return _decimals_as_text(column)
+    if pa.types.is_timestamp(data_type) and data_type.tz and data_type.tz[0] not in "+-":
+        return _zoned_times_as_text(column)
     if isinstance(data_type, pa.BaseExtensionType):
         return as_text(column.storage)
     if pa.types.is_floating(data_type):
@@ -159,6 +162,20 @@ def _decimals_as_text(column: pa.Array) -> pa.Array:
     coded = texts.dictionary_encode()
     plain = [f"{Decimal(text):f}" for text in coded.dictionary.tolist()]
     return pa.array(plain, pa.string()).take(coded.indices)
+
+
+def _zoned_times_as_text(column: pa.Array) -> pa.Array:
+    """Spells the times as Arrow's cast does, which fails on a system with no time zone database."""
+    naive = column.view(pa.timestamp(column.type.unit))
+    if column.type.tz == "UTC":
+        return pc.binary_join_element_wise(naive.cast(pa.string()), "Z", "")
+    times = naive.to_numpy(zero_copy_only=False)
+    micros = times.astype("M8[us]").view(np.int64)
+    seconds = (to_local(micros, column.type.tz) - micros) // SECOND
+    local = pa.array(times + seconds.astype("m8[s]"), naive.type, from_pandas=True)
+    offsets, codes = np.unique(seconds, return_inverse=True)
+    suffixes = [f"{'-' if offset < 0 else '+'}{abs(offset) // 3600:02}{abs(offset) // 60 % 60:02}" for offset in offsets]
+    return pc.binary_join_element_wise(local.cast(pa.string()), pa.array(suffixes, pa.string()).take(codes), "")
 
 
 def _uuids_as_text(column: pa.Array) -> pa.Array:

@@ -10,6 +10,7 @@ import pytest
 
 from clickcross.common.errors import InputError
 from clickcross.features.parsing.times import as_timestamps, local_days, parse_times, read_each_time
+from clickcross.features.parsing.values import as_text
 from clickcross.features.source import Source
 
 
@@ -124,3 +125,12 @@ def test_with_no_format_an_ambiguous_time_is_refused(value):
 def test_a_pattern_with_half_a_time_of_day_is_refused(pattern, cause):
     with pytest.raises(ValueError, match=cause):
         Source(path="logs", label="click", time_format=pattern)
+
+
+@pytest.mark.parametrize("zone", ["UTC", "Etc/UTC", "America/St_Johns", "Africa/Monrovia", "+05:30"])
+@pytest.mark.parametrize(("unit", "in_a_second"), [("s", 1), ("ms", 10**3), ("ns", 10**9)])
+def test_typed_times_are_spelled_as_arrow_does(zone, unit, in_a_second):
+    ticks = np.random.default_rng(0).integers(-(10**8), 2 * 10**9, 200) * in_a_second + 7
+    column = pa.array([*ticks.tolist(), None], pa.timestamp(unit, zone))
+    for part in (column[1:], column[:1], column[:0]):
+        assert as_text(part) == part.cast(pa.string())
