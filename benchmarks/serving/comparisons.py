@@ -54,7 +54,7 @@ class Comparisons:
                             name, _summary(load), f"{PEER}: {_summary(peer)}", load.rate / peer.rate, target
                         )
                         if bodies is self._rankings:
-                            yield timed("its p99", load.p99, PEER, peer.p99, 1)
+                            yield Line("its p99", _p99(load), f"{PEER}: {_p99(peer)}", peer.p99 / load.p99, 1)
 
     def in_process(self) -> Iterator[Line]:
         files = {
@@ -94,9 +94,8 @@ class Comparisons:
                         samples.append((started.seconds, resident_mb(started.process)))
         # The first round fills the caches of the disk, Python and Numba.
         (seconds, mb), (peer_seconds, peer_mb) = np.median(np.reshape(samples, (-1, 2, 2))[1:], axis=0)
-        yield timed("start to the first answer, export", seconds, BASELINE, peer_seconds, 3)._replace(
-            ours=f"{seconds:.2f} s", peer=f"{BASELINE}: {peer_seconds:.2f} s"
-        )
+        work = "start to the first answer, export"
+        yield Line(work, f"{seconds:.2f} s", f"{BASELINE}: {peer_seconds:.2f} s", peer_seconds / seconds, 3)
         yield Line("its memory", f"{mb:,.0f} MB", f"{BASELINE}: {peer_mb:,.0f} MB", peer_mb / mb, 3)
 
     def memory(self) -> Iterator[Line]:
@@ -153,7 +152,11 @@ def _require_equal_answers(servers: dict[str, Server], bodies: list[Body]) -> No
 
 
 def _summary(load: Load) -> str:
-    return f"{load.rate:,.0f} requests/s, p99 {load.p99 * 1000:.2f} ms"
+    return f"{load.rate:,.0f} requests/s, p99 {_p99(load)}"
+
+
+def _p99(load: Load) -> str:
+    return f"{load.p99 * 1000:.2f} ms"
 
 
 def _with_new_ids(rows: list[Body], rankings: list[Body]) -> Iterator[bytes]:

@@ -63,7 +63,12 @@ class Models:
             archive = subprocess.check_output(["git", "-C", CHECKOUT, "archive", BASELINE])
             with tarfile.open(fileobj=io.BytesIO(archive)) as files, atomically(package) as draft:
                 files.extractall(draft, filter="data")
-        return {"PYTHONPATH": str(package.parent)}
+        env = {"PYTHONPATH": str(package.parent)}
+        # Today's code opens the earlier bundle too, so nothing else would show a mix-up.
+        probe = [sys.executable, "-P", "-c", "import clickcross.jobs as jobs; print(jobs.__file__)"]
+        if not subprocess.check_output(probe, env=os.environ | env, text=True).startswith(str(package)):
+            raise SystemExit(f"The installed clickcross hides the one in {package}.")
+        return env
 
     def _trained(self, project: Path, bundle: Path, env: dict[str, str]) -> Path:
         if not bundle.exists():

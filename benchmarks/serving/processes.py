@@ -65,7 +65,20 @@ def server(model: Path, first: Body, is_peer: bool = False) -> Iterator[Server]:
     """Starts `clickcross serve`, or the peer, and waits until it answers the first body."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    ours = [*CLICKCROSS, "serve", "--model", model, "--host", HOST, "--port", port, "--workers", 1]
+    ours = [
+        *CLICKCROSS,
+        "serve",
+        "--model",
+        model,
+        "--host",
+        HOST,
+        "--port",
+        port,
+        "--workers",
+        1,
+        "--threads",
+        1,
+    ]
     with _running([*_script("peer.py"), model, port] if is_peer else ours, stdout=sys.stderr) as process:
         started = Server(process, port)
         _wait_for_answer(started, first)
