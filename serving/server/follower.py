@@ -1,5 +1,6 @@
 """Holds the model that serves, and replaces it when what lies at its location changes."""
 
+import copy
 import gc
 import logging
 import threading
@@ -8,6 +9,8 @@ from collections.abc import Hashable
 from datetime import UTC, datetime, timedelta
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +20,7 @@ from clickcross.serving.bundle import SCORING_FILES, Manifest
 from clickcross.serving.model_registry import Registry
 from clickcross.serving.onnx_network import ONNX_FILE
 from clickcross.serving.scorer import Scorer
-from clickcross.train.engine.outcome import WEIGHTS_FILE
+from clickcross.train.engine.outcome import OPTIMIZER_FILE, WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 
@@ -122,10 +125,8 @@ class Follower:
 
     def _load(self, folder: Path) -> Scorer:
         manifest = Manifest.load(folder)
-        is_export = (folder / ONNX_FILE).exists()
-        manifest.require_files(
-            folder, [name for name in SCORING_FILES if not (is_export and name == WEIGHTS_FILE)]
-        )
+        unused = {OPTIMIZER_FILE, WEIGHTS_FILE} if (folder / ONNX_FILE).exists() else {OPTIMIZER_FILE}
+        manifest.require_files(folder, sorted({*SCORING_FILES, *manifest.checksums} - unused))
         scorer = Scorer(folder, threads=self._threads)
         _warm_up(scorer)
         return scorer
@@ -173,5 +174,8 @@ def _warm_up(scorer: Scorer) -> None:
     if (time := scorer.manifest.source.time) in row:
         # Later than any day that the history features count, in every time zone.
         row[str(time)] = (datetime.now(UTC) + timedelta(days=2)).isoformat()
-    if not np.isfinite(scorer.predict([row])).all():
+    # The drift monitor must not take this row for traffic.
+    unwatched = copy.copy(scorer)
+    unwatched.monitor = cast(Any, SimpleNamespace(observe=lambda *rows: None))
+    if not np.isfinite([*unwatched.predict([row]), *unwatched.rank(row, [{}, {}])]).all():
         raise InputError(f"The model in {scorer.folder} gives no finite probability.")

@@ -1,9 +1,9 @@
 """Opens the server's socket, and runs its workers. With several, this process loads no model."""
 
+import gc
 import ipaddress
 import logging
 import multiprocessing
-import os
 import signal
 import socket
 import tempfile
@@ -140,13 +140,16 @@ def _work(
     """The main function of a worker's process."""
     # Ctrl-C reaches every process of the terminal, and the supervisor passes it on as SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    supervisor = os.getppid()
+    # As in the command's own process: at the default threshold, collections would show in the latency.
+    gc.set_threshold(50_000)
+    supervisor = multiprocessing.parent_process()
+    assert supervisor
     logging.basicConfig(format=f"worker {index}: %(message)s")
     logging.getLogger("clickcross").setLevel(logging.INFO)
     from clickcross.serving.server.worker import Worker
 
     try:
-        worker = Worker(settings, report.send, index, folder, lambda: os.getppid() != supervisor)
+        worker = Worker(settings, report.send, index, folder, lambda: not supervisor.is_alive())
     except (ClickcrossError, OSError) as error:
         report.send(error if isinstance(error, ClickcrossError) else ClickcrossError(str(error)))
         return
