@@ -58,6 +58,8 @@ def serve(
 ) -> None:
     """Serves a model over HTTP, and follows its replacements. It returns after SIGTERM or SIGINT.
 
+    Call it on the main thread. With several workers, a script needs the guard `if __name__ == "__main__"`.
+
     Args:
         model: A model id, or the folder of a bundle or an export. The default is the champion.
         config: A config file, or a loaded config. A folder needs none.

@@ -143,7 +143,8 @@ class ScoringQueue:
 
     def _message_of(self, error: Exception) -> str:
         if isinstance(error, InputError):
-            return str(error)[:MAX_MESSAGE_LENGTH]
+            # It may quote half an emoji, which no response can hold.
+            return str(error)[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
         if type(error) not in self._logged:
             self._logged.add(type(error))
             log.warning("Scoring failed unexpectedly: %.*r", MAX_MESSAGE_LENGTH, error, exc_info=error)

@@ -4,6 +4,7 @@ import copy
 import gc
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Hashable
 from datetime import UTC, datetime, timedelta
@@ -24,7 +25,9 @@ from clickcross.train.engine.outcome import OPTIMIZER_FILE, WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 
-MAX_RETRY_POLLS = 64
+MAX_BACKOFF_SECONDS = 60
+# A lack of memory or a failed read can pass for damage, so even unchanged files get another try.
+REFUSAL_SECONDS = 300
 
 
 class Follower:
@@ -52,6 +55,7 @@ class Follower:
         # The state of the files that serve, and that of the last ones that were found damaged.
         self._served: Hashable = None
         self._refused: Hashable = None
+        self._refused_at = time.monotonic()
         self.reloads = 0
         self.failures = 0
         self.failure: str | None = None
@@ -59,9 +63,9 @@ class Follower:
 
     def follow(self, seconds: float, stop: threading.Event) -> None:
         """Polls at this interval until `stop` is set. After a fault that may pass, it waits longer each time."""
-        polls = 1
-        while not stop.wait(polls * seconds):
-            polls = 1 if self.poll() else min(2 * polls, MAX_RETRY_POLLS)
+        pause = seconds
+        while not stop.wait(pause):
+            pause = seconds if self.poll() else max(seconds, min(2 * pause, MAX_BACKOFF_SECONDS))
             if self._retired:
                 # A scorer has reference cycles, and the oldest generation is rarely collected.
                 gc.collect()
@@ -72,8 +76,8 @@ class Follower:
         try:
             folder, state = self._look()
             if state == self._served:
-                self.failure = None
-            elif state != self._refused:
+                self.failure = self._refused = None
+            elif state != self._refused or time.monotonic() > self._refused_at + REFUSAL_SECONDS:
                 scorer = self._load(folder)
                 # Files that changed meanwhile may be of two models.
                 if self._look()[1] == state:
@@ -83,6 +87,7 @@ class Follower:
             if not isinstance(error, InputError):
                 return False
             self._refused = state
+            self._refused_at = time.monotonic()
         return True
 
     def _first_scorer(self) -> Scorer:
@@ -120,7 +125,12 @@ class Follower:
 
     def _look(self) -> tuple[Path, Hashable]:
         """Returns the folder that should serve, and a state that changes whenever one of its files does."""
-        folder = self._registry.folder() if self._follows_champion() else self._path.resolve()
+        if not self._follows_champion():
+            folder = self._path.resolve()
+        elif champion := self._registry.champion():
+            folder = self._registry.path / champion
+        else:
+            folder = self._registry.folder()
         return folder, (str(folder), _listing(folder))
 
     def _load(self, folder: Path) -> Scorer:
@@ -162,7 +172,9 @@ def _listing(folder: Path) -> Hashable:
         if is_remote(folder):
             entries = store_of(folder).ls(str(folder), detail=True)
             return frozenset((entry["name"], entry.get("ETag")) for entry in entries)
-        stats = {path.name: path.stat() for path in folder.iterdir() if not path.name.startswith(".")}
+        stats = {
+            path.name: path.stat() for path in folder.iterdir() if path.is_file() and path.name[0] != "."
+        }
         return frozenset((name, stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -171,9 +183,9 @@ def _listing(folder: Path) -> Hashable:
 def _warm_up(scorer: Scorer) -> None:
     """Scores a row of missing values. Raises `InputError` if the result is no probability."""
     row: dict[str, str | None] = dict.fromkeys(scorer.columns)
-    if (time := scorer.manifest.source.time) in row:
+    if (column := scorer.manifest.source.time) in row:
         # Later than any day that the history features count, in every time zone.
-        row[str(time)] = (datetime.now(UTC) + timedelta(days=2)).isoformat()
+        row[str(column)] = (datetime.now(UTC) + timedelta(days=2)).isoformat()
     # The drift monitor must not take this row for traffic.
     unwatched = copy.copy(scorer)
     unwatched.monitor = cast(Any, SimpleNamespace(observe=lambda *rows: None))

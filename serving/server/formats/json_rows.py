@@ -52,7 +52,8 @@ def decode(body: bytes, decoder: msgspec.json.Decoder, expected: str) -> Any:
             return decoder.decode(body)
         except (ValueError, msgspec.DecodeError):
             # Python's own parser also takes what `score` does: NaN, half an emoji, and a byte order mark.
-            return msgspec.convert(json.loads(body), decoder.type)
+            # The hook lets other threads run between two objects.
+            return msgspec.convert(json.loads(body, object_hook=lambda record: record), decoder.type)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise Refusal("malformed", f"{expected}: {error}") from None
 

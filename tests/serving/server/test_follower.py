@@ -74,6 +74,20 @@ def test_a_damaged_champion_is_reported_once_and_served_when_it_is_mended(regist
     assert (running.scorer.manifest.id, running.failure) == (new.name, None)
 
 
+def test_a_champion_without_its_manifest_gives_way_at_the_start_and_is_reported_each_time(registry):
+    old, new = registry.ids()
+    manifest = (registry.folder() / "model.json").rename(registry.path / "kept")
+    follower = follow(registry.champion_path)
+    assert (follower.scorer.manifest.id, follower.failures) == (old, 1)
+    history = (path := registry.path / "_champions.json").read_text()
+    registry.rollback(new)
+    assert follower.poll() and follower.failure is None
+    path.write_text(history)
+    assert follower.poll() and follower.failures == 2
+    manifest.rename(registry.path / new / "model.json")
+    assert follower.poll() and follower.scorer.manifest.id == new
+
+
 def test_a_model_that_gives_no_probability_is_not_served(registry):
     follower = follow(registry.champion_path)
     registry.promote(variant(registry.folder(), 1, noise=np.nan).name)

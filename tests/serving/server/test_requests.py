@@ -96,7 +96,11 @@ def test_json_is_read_as_score_reads_json_lines(server, bundle, tmp_path):
 
 @pytest.mark.parametrize("key", ["rows", "candidates"])
 def test_a_bad_row_gets_its_own_error_and_the_others_their_scores(server, scorer, key):
-    bad = {0: (7, "must map names"), 5: ({"x": 1}, "no column"), 1030: (ROWS[0] | {"time": "soon"}, "'soon'")}
+    bad = {
+        0: (7, "must map names"),
+        5: ({"\ud83d": 1}, "no column"),
+        1030: (ROWS[0] | {"time": "soon"}, "'soon'"),
+    }
     rows = [bad[index][0] if index in bad else row for index, row in enumerate(ROWS[:1100])]
     answer = server.predict(**{key: rows}, **({"context": {"age": "x"}} if key == "candidates" else {}))
     assert [error["index"] for error in answer["errors"]] == list(bad)
