@@ -1,13 +1,13 @@
 """An exported network, run by ONNX Runtime. Nothing here imports torch."""
 
-from contextlib import nullcontext
+import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from clickcross.common.errors import DamagedFile
-from clickcross.common.paths import children, copy_file, is_remote
+from clickcross.common.paths import children, local_copy
 from clickcross.features.encoding.encoded import Encoded
 from clickcross.features.encoding.matrices import NetworkInputs, network_inputs
 
@@ -16,6 +16,11 @@ OUTPUT = "p_click"
 # More rows at once would push the activations out of the cache.
 FORWARD_ROWS = 1024
 REMEDY = "Copy the export again, or make a new one with `clickcross export`."
+
+
+def network_files(folder: Path) -> list[Path]:
+    """Returns an export's ONNX file, and the file of its weights if there is one."""
+    return children(folder, f"{ONNX_FILE}*")
 
 
 def named_inputs(inputs: NetworkInputs) -> dict[str, np.ndarray]:
@@ -42,16 +47,14 @@ class OnnxNetwork:
         options.intra_op_num_threads = threads or 0
         # Idle threads would spin, and take the cores from whatever runs between two calls.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        with (
-            TemporaryDirectory(prefix="clickcross-") if is_remote(folder) else nullcontext(folder) as location
-        ):
-            local = Path(location)
-            # A large network has its weights in a second file.
-            for file in children(folder, f"{ONNX_FILE}*") if is_remote(folder) else ():
-                copy_file(file, local / file.name)
+        # ONNX Runtime maps the weights' file. With a copy of its own, overwriting the export cannot change them.
+        with TemporaryDirectory(prefix="clickcross-") as scratch:
+            for file in network_files(folder):
+                with local_copy(file) as local:
+                    shutil.copyfile(local, Path(scratch, file.name))
             try:
                 self._session = onnxruntime.InferenceSession(
-                    local / ONNX_FILE, options, ["CPUExecutionProvider"]
+                    Path(scratch, ONNX_FILE), options, ["CPUExecutionProvider"]
                 )
             # ONNX Runtime's errors share no other base class.
             except Exception as error:

@@ -18,9 +18,9 @@ from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import load_history_tables
 from clickcross.features.encoding.matrices import network_inputs
 from clickcross.features.encoding.rows import RawRows
+from clickcross.features.parsing.numbers import require_few_unreadable
 from clickcross.features.parsing.python_values import ListColumns, column_of, unambiguous
 from clickcross.features.parsing.records import as_mapping, columns_of_records, match_keys, respelled
-from clickcross.features.stats.counts import require_few_unreadable
 from clickcross.serving.bundle import REMEDY, Manifest
 from clickcross.serving.drift.monitor import DriftMonitor
 from clickcross.serving.history_features import ServedHistory
@@ -89,6 +89,7 @@ class Preparer:
         with in_bundle():
             self.encoding = Encoding.load(self.folder)
             served = ServedHistory.load(self.folder) if self.encoding.spec.histories else None
+            self.served_history = served
             self._history = load_history_tables(self.encoding, served.paths(self.folder) if served else {})
         self._source = self.manifest.source
         self._row_times = RowTimes(self._source, served.counted_until if served else None)

@@ -7,8 +7,9 @@ from clickcross.common.errors import InputError
 from clickcross.common.paths import atomically, copy_file, files_under, parse_path
 from clickcross.jobs.config.schema import ConfigLike
 from clickcross.jobs.scoring.rows import find_bundle
+from clickcross.serving.bundle import Checksum
 from clickcross.serving.onnx_export import write_onnx
-from clickcross.serving.onnx_network import ONNX_FILE
+from clickcross.serving.onnx_network import ONNX_FILE, network_files
 from clickcross.serving.scorer import Scorer
 
 
@@ -50,7 +51,8 @@ def export(
         for file in files_under(scorer.folder):
             if file.suffix != ".safetensors" and not file.name.startswith("."):
                 copy_file(file, draft / str(file.relative_to(scorer.folder)))
-        # A manifest of format 1 may hold secrets, which loading it drops.
-        scorer.manifest.save(draft)
         difference = write_onnx(predictor.network, predictor.fields, draft / ONNX_FILE)
+        scorer.manifest.checksums |= {file.name: Checksum.of(file) for file in network_files(draft)}
+        # Saved anew, also since a manifest of format 1 may hold secrets, which loading it drops.
+        scorer.manifest.save(draft)
     return ExportResult(scorer.manifest.id, out, difference)

@@ -77,6 +77,8 @@ def test_each_model_exports_to_onnx(first_runs, tmp_path, name):
     session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
     (exported,) = session.run(None, jobs.Preparer(tmp_path / "out").inputs(NEW_ROWS))
     np.testing.assert_allclose(exported, Scorer(bundle).predict(NEW_ROWS), atol=1e-5)
+    np.testing.assert_allclose(Scorer(tmp_path / "out").predict(NEW_ROWS), exported, atol=1e-6)
+    assert "model.onnx" in Scorer(tmp_path / "out").manifest.checksums
     with pytest.raises(InputError, match="new or empty folder"):
         jobs.export(tmp_path / "out", model=bundle)
 
