@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from clickcross.common.errors import ClickcrossError
-from clickcross.serving.onnx_network import OUTPUT
+from clickcross.serving.onnx_network import OUTPUT, import_runtime
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
 from clickcross.train.nn.network import Network
@@ -26,8 +26,7 @@ def write_onnx(network: Network, fields: Fields, path: Path) -> float:
     Raises:
         ClickcrossError: The model cannot be exported, or the difference is too large.
     """
-    import onnxruntime
-
+    onnxruntime = import_runtime()
     flat = _FlatInputs(network, fields).eval()
     example = _random_inputs(fields, TRACED_ROWS)
     # A bag's three arrays are equally long.

@@ -1,8 +1,10 @@
 """An exported network, run by ONNX Runtime. Nothing here imports torch."""
 
+import os
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import ModuleType
 
 import numpy as np
 
@@ -16,6 +18,14 @@ OUTPUT = "p_click"
 # More rows at once would push the activations out of the cache.
 FORWARD_ROWS = 1024
 REMEDY = "Copy the export again, or make a new one with `clickcross export`."
+
+
+def import_runtime() -> ModuleType:
+    """Imports ONNX Runtime with its telemetry off. By default it reports each model that it loads to Microsoft."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime
 
 
 def network_files(folder: Path) -> list[Path]:
@@ -41,8 +51,7 @@ class OnnxNetwork:
     """
 
     def __init__(self, folder: Path, threads: int | None = None) -> None:
-        import onnxruntime
-
+        onnxruntime = import_runtime()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or 0
         # Idle threads would spin, and take the cores from whatever runs between two calls.

@@ -21,6 +21,8 @@ def pytest_configure(config):
     if config.option.markexpr != "not slow":
         delta_library().fetch()
     os.environ.setdefault("JAVA_TOOL_OPTIONS", JAVA_OPTIONS)
+    # Some tests import ONNX Runtime themselves.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # Spare threads would only compete for the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # Triton reads this when it is imported, which may be before tests/gpu is collected.
