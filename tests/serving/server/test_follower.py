@@ -8,7 +8,7 @@ import pytest
 from bundles import damage, stored_registry, variant
 from clusters import s3_server, wait_until
 from servers import server_thread
-from support import logs_of
+from support import logs_of, released_project
 
 from clickcross.common.paths import copy_file, files_under, parse_path
 from clickcross.jobs import InputError, Scorer
@@ -122,6 +122,12 @@ def test_a_folder_that_is_deleted_or_replaced_keeps_serving(registry, tmp_path, 
     deploy(second)
     follower.poll()
     assert follower.scorer.manifest.id == second.name
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "format-2"])
+def test_the_bundles_of_earlier_releases_pass_the_check(tmp_path, release):
+    champion = released_project(tmp_path, release).warehouse / "models/champion"
+    assert follow(champion).scorer.predict(ROWS).tolist() == Scorer(champion).predict(ROWS).tolist()
 
 
 @pytest.mark.slow
