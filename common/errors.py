@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib.util import find_spec
 from pathlib import Path
 
 
@@ -53,6 +54,20 @@ def reading_stored(path: Path, *remedy: str) -> Iterator[None]:
         if is_storage_fault(error) and not isinstance(error, FileNotFoundError):
             raise
         raise DamagedFile(path, *remedy) from error
+
+
+@contextmanager
+def needing_full_install() -> Iterator[None]:
+    """Raises `InputError` if the block fails to import a module because only the light install is there."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if find_spec("pyspark") or not error.name:
+            raise
+        raise InputError(
+            f"This needs the package {error.name.partition('.')[0]}, and the light install only runs "
+            "`serve --model EXPORT`. For the rest, install clickcross whole: in a clone, pip install ."
+        ) from None
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

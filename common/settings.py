@@ -46,8 +46,14 @@ class Settings(BaseModel):
     """A frozen section of the config, which refuses unknown keys."""
 
     # Defaults are validated so that 5 and 5.0 cannot give two fingerprints.
+    # A validator is built on first use, since most commands need few of them.
     model_config = ConfigDict(
-        frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, validate_default=True
+        frozen=True,
+        extra="forbid",
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        validate_default=True,
+        defer_build=True,
     )
 
     @model_validator(mode="before")

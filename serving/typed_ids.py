@@ -90,7 +90,11 @@ class TypedIds:
             and data_type in LOSSY
             and (lost := self._lost(name, LOSSY[data_type]))
         ):
-            self._check(name, column.unique().tolist(), lost)
+            values = column.unique()
+            if data_type == pa.timestamp("ns"):
+                # Without pandas, Python has no nanoseconds. No text in `lost` has any.
+                values = values.filter(pc.equal(pc.nanosecond(values), 0))
+            self._check(name, values.tolist(), lost)
 
     def _check(self, name: str, values: Iterable[Any], lost: dict[Any, LostSpelling]) -> None:
         for value in lost.keys() & values:

@@ -67,9 +67,9 @@ def answer_on(connection):
 
 
 @contextmanager
-def server_process(*arguments, env=None):
+def server_process(*arguments, env=None, program=BIN / "clickcross"):
     """Yields a client of the command. `client.log` is the file of its stderr."""
-    command = [BIN / "clickcross", "serve", "--port", 0, "--poll-seconds", 0.02, "--json", *arguments]
+    command = [program, "serve", "--port", 0, "--poll-seconds", 0.02, "--json", *arguments]
     with TemporaryDirectory() as folder:
         log = Path(folder, "log")
         # It is killed in the end, and then cannot remove its own temporary files.

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from clickcross.common.columns import COUNTS
-from clickcross.common.hashing import HashIndex, absorb, kernel, mix
+from clickcross.common.hashing import HashIndex, absorb, mix
+from clickcross.common.kernels import kernel
 from clickcross.common.parquet import read_parquet
 from clickcross.features import ragged
 from clickcross.features.encoding.cross_hash import Tokens

@@ -5,7 +5,8 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from clickcross.common.hashing import hash_texts, kernel, slices_of
+from clickcross.common.hashing import hash_texts, slices_of
+from clickcross.common.kernels import kernel
 
 ColumnType = Literal["integer", "number", "boolean", "date", "time", "text"]
 # A bit for each type of value, so that the types found in many files combine by `or`.

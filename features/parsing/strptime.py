@@ -10,7 +10,8 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
-from clickcross.common.hashing import kernel, slices_of
+from clickcross.common.hashing import slices_of
+from clickcross.common.kernels import kernel
 from clickcross.features.parsing.zones import DAY, MISSING, SECOND, to_utc
 
 # Two directives of our own: one of - / and . between the parts of a date, and a T or white space after it.

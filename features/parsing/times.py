@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickcross.common.errors import InputError
-from clickcross.common.hashing import kernel, slices_of
+from clickcross.common.hashing import slices_of
+from clickcross.common.kernels import kernel
 from clickcross.features.parsing.calendar_times import CALENDARS, read_calendar
 from clickcross.features.parsing.numbers import floats_of
 from clickcross.features.parsing.strptime import strptime

@@ -3,8 +3,9 @@
 import json
 from binascii import hexlify
 from collections.abc import Callable, Sequence
+from datetime import time, timedelta, timezone
 from decimal import Decimal
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +13,6 @@ import pyarrow.compute as pc
 
 from clickcross.features import ragged
 from clickcross.features.parsing.zones import SECOND, to_local
-
-if TYPE_CHECKING:
-    import polars as pl
 
 BOOLEANS = ["True", "TRUE", "False", "FALSE"]
 VISIBLE = bytes(range(ord("!"), ord("~") + 1))
@@ -174,8 +172,10 @@ def _zoned_times_as_text(column: pa.Array) -> pa.Array:
     seconds = (to_local(micros, column.type.tz) - micros) // SECOND
     local = pa.array(times + seconds.astype("m8[s]"), naive.type, from_pandas=True)
     offsets, codes = np.unique(seconds, return_inverse=True)
-    suffixes = [f"{'-' if offset < 0 else '+'}{abs(offset) // 3600:02}{abs(offset) // 60 % 60:02}" for offset in offsets]
-    return pc.binary_join_element_wise(local.cast(pa.string()), pa.array(suffixes, pa.string()).take(codes), "")
+    suffixes = [f"{time(tzinfo=timezone(timedelta(0, offset))):%z}"[:5] for offset in offsets.tolist()]
+    return pc.binary_join_element_wise(
+        local.cast(pa.string()), pa.array(suffixes, pa.string()).take(codes), ""
+    )
 
 
 def _uuids_as_text(column: pa.Array) -> pa.Array:
@@ -196,7 +196,7 @@ def bytes_of(texts: pa.Array) -> bytes:
     return texts.buffers()[2].to_pybytes() if len(texts) else b""
 
 
-def texts_of(series: "pl.Series") -> pa.Array:
+def texts_of(series: Any) -> pa.Array:
     """Returns a Polars series as an Arrow string array."""
     return series.to_arrow().cast(pa.string())
 

@@ -4,15 +4,12 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
 from clickcross.common import progress
-from clickcross.common.errors import ClickcrossError
+from clickcross.common.errors import ClickcrossError, needing_full_install
 from clickcross.train.distributed.rank_env import joined_ranks
 
 
@@ -35,7 +32,8 @@ def _is_rank_zero() -> bool:
 def exit_on_error(as_json: bool) -> Iterator[None]:
     """Prints an expected error as one line with no traceback, and exits with its code."""
     try:
-        yield
+        with needing_full_install():
+            yield
     except BrokenPipeError:
         # Typer exits quietly when the reader of a pipe, such as `head`, closes it.
         raise
@@ -52,21 +50,35 @@ def exit_on_error(as_json: bool) -> Iterator[None]:
         raise SystemExit(code) from None
 
 
-class _ConsoleHandler(logging.Handler):
-    def __init__(self, console: Console) -> None:
-        super().__init__()
-        self._console = console
-
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        self._console.out(prefix + record.getMessage(), highlight=False)
+        # Looked up each time, since progress bars replace it to print above themselves.
+        sys.stderr.write(f"{prefix}{record.getMessage()}\n")
 
 
 @contextmanager
 def progress_on_stderr() -> Iterator[None]:
     """Sends the `clickcross` logger to stderr, with progress bars if that is a terminal."""
-    console = Console(stderr=True)
     logger = logging.getLogger("clickcross")
+    logger.addHandler(handler := _StderrHandler())
+    # Py4J logs a traceback for Ctrl-C, and would print it if the root logger had no handler.
+    logging.basicConfig(handlers=[logging.NullHandler()])
+    logger.setLevel(logging.INFO)
+    try:
+        with _progress_bars() if sys.stderr.isatty() else nullcontext():
+            yield
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextmanager
+def _progress_bars() -> Iterator[None]:
+    # Imported here, since a server or a scheduled run need not wait for it.
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True, soft_wrap=True)
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -83,18 +95,9 @@ def progress_on_stderr() -> Iterator[None]:
         if total and done >= total:
             bars.remove_task(tasks.pop(title))
 
-    handler = _ConsoleHandler(console)
-    logger.addHandler(handler)
-    # Py4J logs a traceback for Ctrl-C, and would print it if the root logger had no handler.
-    logging.basicConfig(handlers=[logging.NullHandler()])
-    logger.setLevel(logging.INFO)
-    token = progress.listener.set(update_bar) if console.is_terminal else None
-    if token:
-        bars.start()
+    token = progress.listener.set(update_bar)
     try:
-        yield
+        with bars:
+            yield
     finally:
-        if token:
-            bars.stop()
-            progress.listener.reset(token)
-        logger.removeHandler(handler)
+        progress.listener.reset(token)

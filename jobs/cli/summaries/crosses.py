@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Any
-
-from rich.color import Color
-from rich.console import Console
-from rich.style import Style
-from rich.table import Column, Table
-from rich.text import Text
 
 from clickcross.jobs.formatting import (
     format_days,
     format_table,
-    lift_colour,
     printable,
 )
 
 if TYPE_CHECKING:
-    from clickcross.features.stats.lift import HeatMap
     from clickcross.jobs.analysis.cross_reader import CrossView
 
-MAX_LABEL_WIDTH = 20
 MAX_LISTED_REVERSALS = 3
-# Wider than any heat map, so that Rich never shrinks one to fit.
-CONSOLE_WIDTH = 10_000
 SORT_TITLES = {
     "impressions": "The most shown",
     "ctr": "The highest click rates",
@@ -53,8 +41,11 @@ def format_cross(view: CrossView) -> str:
         "\nLift is ctr / predicted, the rate that the members' separate effects predict. It is not ctr / average."
     )
     if view.heat_map.rows:
+        # Imported here, or every command would wait for Rich.
+        from clickcross.jobs.cli.summaries.heat_map import format_heat_map
+
         first, second = map(printable, view.members[:2])
-        lines += [f"\nLift by {first} (down) and {second} (across):", _heat_map(view.heat_map)]
+        lines += [f"\nLift by {first} (down) and {second} (across):", format_heat_map(view.heat_map)]
     if view.reversals:
         is_truncated = len(view.reversals) > MAX_LISTED_REVERSALS
         lines.append(
@@ -103,26 +94,3 @@ def _vs_figures(cell: dict[str, Any]) -> list[str]:
     ]
     change, low, high = (f"{100 * cell[name]:+.2f}" for name in ("change", "change_low", "change_high"))
     return [*figures, change, f"{low} to {high}"]
-
-
-def _heat_map(heat_map: HeatMap) -> str:
-    """Returns the grid of lifts, coloured if stdout is a terminal."""
-    columns = (Column(_label(value), min_width=len("00.00")) for value in heat_map.columns)
-    table = Table("", *columns, box=None, padding=(0, 1, 0, 0), header_style=None)
-    for value, cells in zip(heat_map.rows, heat_map.cells, strict=True):
-        table.add_row(_label(value), *(_coloured_lift(cell["lift"]) if cell else "·" for cell in cells))
-    console = Console(width=CONSOLE_WIDTH, color_system="truecolor" if sys.stdout.isatty() else None)
-    with console.capture() as capture:
-        console.print(table)
-    return "\n".join(line.rstrip() for line in capture.get().splitlines())
-
-
-def _label(value: str) -> Text:
-    # Rich looks for markup and emoji codes in a str, but not in a Text.
-    label = Text(printable(value))
-    label.truncate(MAX_LABEL_WIDTH, overflow="ellipsis")
-    return label
-
-
-def _coloured_lift(lift: float) -> Text:
-    return Text(f"{lift:.2f}", Style(color="black", bgcolor=Color.from_rgb(*lift_colour(lift))))
