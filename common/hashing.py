@@ -3,13 +3,11 @@
 from functools import lru_cache
 from itertools import pairwise
 
-import numba
 import numpy as np
 import pyarrow as pa
 
+from clickcross.common.kernels import kernel
 from clickcross.common.prefetch import AHEAD, prefetch
-
-kernel = numba.njit(cache=True, nogil=True)
 
 STRING = pa.string()
 FNV_OFFSET = np.uint64(0xCBF29CE484222325)

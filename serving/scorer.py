@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from clickcross.common.errors import InputError
+from clickcross.common.errors import InputError, needing_full_install
 from clickcross.features.encoding.rows import RawRows
 from clickcross.serving.onnx_network import ONNX_FILE, OnnxNetwork
 from clickcross.serving.preparer import Preparer, Problems, Rows, in_bundle
@@ -39,7 +39,8 @@ class Scorer(Preparer):
             self._network = OnnxNetwork(self.folder, threads)
             return
         # An export is served without torch.
-        import torch
+        with needing_full_install():
+            import torch
 
         from clickcross.serving import predictor
 

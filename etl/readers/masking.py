@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from clickcross.common.hashing import kernel
+from clickcross.common.kernels import kernel
 from clickcross.etl.readers.dialect import Dialect
 from clickcross.features.parsing.values import texts_of
 from clickcross.features.source import NONE

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clickcross.common.hashing import absorb, buckets_of, hash_text, kernel
+from clickcross.common.hashing import absorb, buckets_of, hash_text
+from clickcross.common.kernels import kernel
 from clickcross.features import ragged
 from clickcross.features.encoding.spec import Cross
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clickcross.common.hashing import kernel
+from clickcross.common.kernels import kernel
 from clickcross.common.prefetch import prefetch
 from clickcross.features import ragged
 from clickcross.features.encoding.encoded import Encoded, Field

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
-from clickcross.common.hashing import kernel
+from clickcross.common.kernels import kernel
 from clickcross.features.kinds.base import COARSE_BINS
 from clickcross.features.kinds.encoders import BucketEncoder, Encoder
 from clickcross.features.kinds.ranged import Ranged

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickcross.common.hashing import HashIndex, hash_text, hash_texts, kernel
+from clickcross.common.hashing import HashIndex, hash_text, hash_texts
+from clickcross.common.kernels import kernel
 from clickcross.features import ragged
 from clickcross.features.parsing.numbers import parse_numbers
 from clickcross.features.parsing.values import bytes_of

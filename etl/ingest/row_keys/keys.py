@@ -12,7 +12,8 @@ import polars as pl
 import pyarrow as pa
 
 from clickcross.common.columns import loose_key, name_key
-from clickcross.common.hashing import FNV_OFFSET, FNV_PRIME, absorb, hash_text, kernel, mix, slices_of
+from clickcross.common.hashing import FNV_OFFSET, FNV_PRIME, absorb, hash_text, mix, slices_of
+from clickcross.common.kernels import kernel
 
 SPACE, DOT, DASH, ZERO, NINE, T, F, Z, E, BRACE, LOWER_CASE = b" .-09TFZe{ "
 # Where an ISO time has its first dash, and its T.
