@@ -7,14 +7,16 @@ import pyarrow as pa
 
 from clickcross.common.errors import InputError
 from clickcross.features.parsing.times import (
+    EARLIEST,
     are_plausible,
     as_timestamps,
     is_plausible,
+    local_days,
     read_each_time,
     read_times,
 )
 from clickcross.features.parsing.values import as_text
-from clickcross.features.parsing.zones import DAY, EPOCH, extremes, to_local
+from clickcross.features.parsing.zones import extremes, to_utc
 from clickcross.features.source import Source
 
 # How far in the future a row to score may be. The logs may hold no future time.
@@ -27,6 +29,8 @@ class RowTimes:
     def __init__(self, source: Source, counted_until: date | None) -> None:
         self._source = source
         self._counted_until = counted_until
+        midnight = np.array([(counted_until or EARLIEST.date()) + timedelta(1)], "M8[us]").view(np.int64)
+        self._uncounted_from = to_utc(midnight, source.timezone).item()
         self._where = f"column {source.time!r} of the rows to score"
 
     def read(self, column: pa.Array) -> pa.Array:
@@ -35,17 +39,13 @@ class RowTimes:
         if len(times) and not are_plausible(times, AHEAD):
             text = as_text(column)[is_plausible(times, AHEAD).argmin()].as_py() or ""
             raise InputError(f"In {self._where}, {text!r} does not read as a time.")
-        if self._counted_until and len(times):
-            self._require_uncounted(times, self._counted_until)
-        return as_timestamps(times)
-
-    def _require_uncounted(self, times: np.ndarray, counted_until: date) -> None:
-        first = EPOCH.date() + timedelta(extremes(to_local(times, self._source.timezone))[0] // DAY)
-        if first <= counted_until:
+        if self._counted_until and len(times) and extremes(times)[0] < self._uncounted_from:
+            first = min(local_days(times, self._source.timezone).tolist())
             raise InputError(
-                f"The model's history features count the clicks up to {counted_until}, so a row of {first} "
-                f"would be scored with its own outcome. It scores rows from {counted_until + timedelta(1)} on."
+                f"The model's history features count the clicks up to {self._counted_until}, so a row of {first} "
+                f"would be scored with its own outcome. It scores rows from {self._counted_until + timedelta(1)} on."
             )
+        return as_timestamps(times)
 
 
 def times_of(texts: pa.Array, source: Source, where: str) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from functools import cache
+from functools import cache, lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ class TypedIds:
         self._encoding = encoding
         self._warn = warn
         self._lost = cache(self._find_lost)
-        self._lost_from = cache(self._find_lost_from)
+        self._at_risk = lru_cache(256)(self._find_at_risk)
         self._columns = {
             name: column
             for name, feature in encoding.spec.features.items()
@@ -64,20 +65,21 @@ class TypedIds:
                 if column in columns:
                     self._check_array(name, columns[column], column in raw.typed)
             return
-        if columns.texts.issuperset(columns.lists.keys() & self._column_names):
+        if not (typed := frozenset(self._column_names.intersection(columns.lists) - columns.texts)):
             return
-        for name, column in self._columns.items():
-            if column in columns.texts or column not in columns.lists:
-                continue
-            values = columns.lists[column]
-            for value_type in set(map(type, values)):
-                if lost := self._lost_from(name, value_type):
-                    self._check(name, (value for value in values if type(value) is value_type), lost)
+        for value_type in set(map(type, chain.from_iterable(map(columns.lists.__getitem__, typed)))):
+            for name, lost in self._at_risk(typed, value_type):
+                values = columns.lists[self._columns[name]]
+                self._check(name, (value for value in values if type(value) is value_type), lost)
 
-    def _find_lost_from(self, name: str, value_type: type) -> dict[Any, LostSpelling]:
+    def _find_at_risk(
+        self, columns: frozenset[str], value_type: type
+    ) -> list[tuple[str, dict[Any, LostSpelling]]]:
+        """Returns the features of these columns that lose some spelling as this type, with what they lose."""
         # pandas has a subclass of its own.
         lossy = LOSSY.get(datetime if issubclass(value_type, datetime) else value_type)
-        return self._lost(name, lossy) if lossy else {}
+        names = [name for name, column in self._columns.items() if lossy and column in columns]
+        return [(name, lost) for name in names if (lost := self._lost(name, lossy))]
 
     def _check_array(self, name: str, column: pa.Array, was_typed: bool) -> None:
         data_type = pa.int64() if pa.types.is_integer(column.type) else column.type

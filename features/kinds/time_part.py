@@ -38,7 +38,7 @@ class Time(Feature):
 
     def read(self, name: str, reader: Reader) -> Values:
         hours = reader.local_times() // HOUR
-        return Values(NAMES[self.part], BY_HOUR[self.part].take(hours % HOURS_A_WEEK))
+        return Values(NAMES[self.part], BY_HOUR[self.part][hours % HOURS_A_WEEK])
 
     def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
         return NAMES[self.part]

@@ -31,8 +31,10 @@ def to_utc(local: np.ndarray, timezone: str) -> np.ndarray:
     """Returns the UTC times. A local time that occurs twice is the earlier, and a skipped one an hour later."""
     if timezone == "UTC":
         return local
-    times = local - _offsets(local, timezone, True)
-    if np.count_nonzero(skipped := to_local(times, timezone) != local):
+    offsets = _offsets(local, timezone, True)
+    times = local - offsets
+    # One offset for all says that the clocks do not change that day.
+    if not isinstance(offsets, int) and (skipped := to_local(times, timezone) != local).any():
         later = local[skipped] + HOUR
         shifted = later - _offsets(later, timezone, True)
         times[skipped] = np.where(to_local(shifted, timezone) == later, shifted, MISSING)
@@ -41,6 +43,8 @@ def to_utc(local: np.ndarray, timezone: str) -> np.ndarray:
 
 def extremes(values: np.ndarray) -> tuple[Any, Any]:
     """Returns the least and the greatest value, or zeros if there is none. `min` takes longer for a few."""
+    if len(values) == 1:
+        return values.item(), values.item()
     return (values.item(values.argmin()), values.item(values.argmax())) if len(values) else (0, 0)
 
 
@@ -71,7 +75,7 @@ def _offsets_on(day: int, timezone: str, is_local: bool) -> tuple[int, int, int]
         offset = (moment if is_local else zone.fromutc(moment)).utcoffset() or timedelta()
         return offset // timedelta(microseconds=1)
 
-    seconds = range(DAY // SECOND)
+    seconds = range(DAY // SECOND + 1)
     before = offset_at(seconds[0])
     after = offset_at(seconds[-1])
     change = (

@@ -79,6 +79,7 @@ def test_a_text_means_the_same_alone_and_among_others(text, time_format, expecte
         # These clocks skip half an hour, two hours and a day.
         ("2025-10-05 02:15", "Australia/Lord_Howe", "2025-10-04 16:15:00"),
         ("2025-03-30 01:30", "Antarctica/Troll", None),
+        ("2011-12-30 12:00", "Pacific/Apia", None),
         ("2011-12-30 23:30", "Pacific/Apia", "2011-12-30 10:30:00"),
         # These went back from 00:01 to the day before.
         ("2005-10-30 00:01", "America/St_Johns", "2005-10-30 03:31:00"),
