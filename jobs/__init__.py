@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from clickcross.jobs.pipeline.commands import ingest as ingest
     from clickcross.jobs.pipeline.commands import run as run
     from clickcross.jobs.pipeline.commands import train as train
+    from clickcross.jobs.scoring.drift import drift as drift
     from clickcross.jobs.scoring.embeddings import embeddings as embeddings
     from clickcross.jobs.scoring.evaluate import evaluate as evaluate
     from clickcross.jobs.scoring.export import export as export
@@ -72,6 +73,7 @@ _MODULES = {
     "jobs.operations.install": ["install"],
     "jobs.operations.status": ["status"],
     "jobs.pipeline.commands": ["features", "ingest", "run", "train"],
+    "jobs.scoring.drift": ["drift"],
     "jobs.scoring.embeddings": ["embeddings"],
     "jobs.scoring.evaluate": ["evaluate"],
     "jobs.scoring.export": ["export"],

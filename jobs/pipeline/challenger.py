@@ -9,6 +9,7 @@ from clickcross.common.paths import children, move_folder, remove
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.jobs.config.schema import Config
 from clickcross.jobs.pipeline.baselines import Baselines
+from clickcross.jobs.pipeline.distributions import measure_distributions
 from clickcross.jobs.pipeline.holdout_scores import HoldoutRows
 from clickcross.jobs.pipeline.leaks import LeakEvidence
 from clickcross.jobs.pipeline.plan import ModelPlan, RunPlan
@@ -16,6 +17,7 @@ from clickcross.jobs.pipeline.refresh_history import refresh_history
 from clickcross.jobs.pipeline.retrain_policy import settings_fingerprint
 from clickcross.jobs.pipeline.training import TrainedWeights, train_weights
 from clickcross.serving.bundle import MANIFEST_FILE, Lineage, Manifest, checksums_of
+from clickcross.serving.drift.reference import save_distributions
 from clickcross.serving.model_registry import Registry
 from clickcross.serving.predictor import Predictor
 from clickcross.train.engine.checkpoint import CHECKPOINT_FILE
@@ -52,6 +54,7 @@ def train_challenger(warehouse: Warehouse, plan: RunPlan, model: ModelPlan) -> N
         parent,
     )
     trained.encoding.save(work)
+    save_distributions(work, measure_distributions(warehouse, events, plan.window, trained.encoding))
     holdout = HoldoutRows(warehouse, events, plan.window, trained.split)
     leaks = LeakEvidence(warehouse, plan)
     baselines = Baselines(warehouse, plan, model, holdout, leaks)

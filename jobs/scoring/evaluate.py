@@ -25,7 +25,8 @@ from clickcross.features.parsing.times import as_timestamps
 from clickcross.features.parsing.values import as_text, nulled
 from clickcross.jobs.config.schema import Config, ConfigLike, load_config
 from clickcross.jobs.pipeline.holdout_scores import as_ids
-from clickcross.jobs.scoring.inputs import raise_on_malformed, raw_rows, with_absent_columns
+from clickcross.jobs.scoring.file_drift import FileDrift
+from clickcross.jobs.scoring.inputs import raise_on_malformed, with_absent_columns
 from clickcross.jobs.scoring.rows import find_bundle, is_bundle_folder, open_rows, report_problems
 from clickcross.serving.preparer import Problems
 from clickcross.serving.row_times import times_of
@@ -76,7 +77,7 @@ def evaluate(
     Args:
         file: A file, folder, glob or Delta table; or, with `table`, the name of a table in Spark's catalog.
         by: The columns to break the metrics down by; by default those of `metrics.by` that the rows have.
-        model: A model id or a bundle's folder; by default the champion.
+        model: A model id, or the folder of a bundle or an export; by default the champion.
         config: The config or its path. A bundle's folder needs none, unless the SQL step reads side tables.
         table: Whether `file` names a table in Spark's catalog.
         sql: Whether to run the model's SQL step first. By default it runs if the rows lack a column that is needed.
@@ -162,6 +163,7 @@ class _LabelledFiles:
         self._settings = settings
         self._first_problem = ""
         self._learned = 0
+        self._drift = FileDrift(scorer)
         self.rejected = 0
         self.problems = Problems()
 
@@ -186,7 +188,7 @@ class _LabelledFiles:
                 continue
             batch = batch.filter(is_good)
             self._count_learned(batch)
-            raw = raw_rows(log, batch, self._scorer)
+            raw = self._drift.raw_rows(log, batch)
             logits = torch.from_numpy(self._scorer.logits(raw, self.problems))
             ids = {name: as_ids(name, self._texts(batch, name)) for name in self._settings.columns}
             scores.add(Scores(logits, torch.tensor(labels[is_good]), torch.tensor(weights[is_good]), ids))
@@ -203,6 +205,7 @@ class _LabelledFiles:
         if not rows:
             raise InputError(f"{where} has no rows to evaluate.")
         self.problems.require_readable(where)
+        self._drift.report()
         if self._learned:
             logger.warning(
                 "%s of the rows are no newer than the model's. If it has learned them, the metrics are too good.",

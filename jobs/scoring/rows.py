@@ -1,4 +1,4 @@
-"""Finds a model, and opens the files or the table that `score` or `evaluate` is given."""
+"""Finds a model, and opens the files or the table that `score`, `evaluate` or `drift` is given."""
 
 import logging
 import tempfile
@@ -23,8 +23,7 @@ from clickcross.jobs.scoring.inputs import open_logs, shared_schema
 from clickcross.jobs.scoring.sql_step import needs_query, query_results
 from clickcross.serving.bundle import MANIFEST_FILE
 from clickcross.serving.model_registry import Registry
-from clickcross.serving.preparer import Problems
-from clickcross.serving.scorer import Scorer
+from clickcross.serving.preparer import Preparer, Problems
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -52,7 +51,7 @@ class OpenRows:
     logs: list[LogFile]
     # The union of their columns.
     schema: pa.Schema
-    scorer: Scorer
+    model: Preparer
     config: Config | None
     scratch: Path
 
@@ -65,19 +64,19 @@ class OpenRows:
             sql: Whether it is due. By default it is if the files lack a column of the model, or one of `needed`.
             is_labelled: Whether the result must have the rows' real labels.
         """
-        manifest = self.scorer.manifest
+        manifest = self.model.manifest
         if sql is None:
-            sql = needs_query(self.logs, [*self.scorer.columns, *needed], manifest.source)
+            sql = needs_query(self.logs, [*self.model.columns, *needed], manifest.source)
         if not sql:
             return None
-        logs = _query_config(self.config, self.scorer, self.logs).logs
+        logs = _query_config(self.config, self.model, self.logs).logs
         return query_results(self.files, self.logs, logs, self.scratch, manifest.query_schema, is_labelled)
 
 
 @contextmanager
 def open_rows(
     file: str | Path,
-    scorer: Scorer,
+    model: Preparer,
     config: ConfigLike,
     table: bool,
     sql: bool | None,
@@ -91,7 +90,7 @@ def open_rows(
     Raises:
         InputError: If there is no such input, or it is empty.
     """
-    source = scorer.manifest.source
+    source = model.manifest.source
     input_path = SourcePath(str(file), Path.cwd(), in_catalog=table)
     may_need_spark = table or source.sql or input_path.is_table(file)
     loaded = None
@@ -100,14 +99,14 @@ def open_rows(
     with use_spark(spark or (loaded.spark if loaded else None)), _scratch_folder(loaded) as scratch:
         files = copy_table_files(_input_files(input_path, out), scratch, source.timezone)
         is_one_file = not table and parse_path(file).is_file()
-        logs = open_logs(files, scorer, source, is_one_file, extra)
+        logs = open_logs(files, model, source, is_one_file, extra)
         if source.sql and not source.header and not sql:
             # The query's result has a header, even though the raw logs have none.
-            named = open_logs(files, scorer, source.model_copy(update={"header": True}), is_one_file, extra)
-            logs = named if all(match_column(name, named[0].columns) for name in scorer.columns) else logs
+            named = open_logs(files, model, source.model_copy(update={"header": True}), is_one_file, extra)
+            logs = named if all(match_column(name, named[0].columns) for name in model.columns) else logs
         if not (schema := shared_schema(logs)):
             raise InputError(f"{file} is empty.")
-        yield OpenRows(files, logs, schema, scorer, loaded, scratch)
+        yield OpenRows(files, logs, schema, model, loaded, scratch)
 
 
 def report_problems(problems: Problems) -> dict[str, int]:
@@ -142,17 +141,17 @@ def _scratch_folder(config: Config | None) -> Iterator[Path]:
         remove(shared)
 
 
-def _query_config(config: Config | None, scorer: Scorer, logs: Sequence[LogFile]) -> Config:
+def _query_config(config: Config | None, model: Preparer, logs: Sequence[LogFile]) -> Config:
     """Returns a config with the query that the model was trained on, and the side tables' current paths."""
-    source = scorer.manifest.source
+    source = model.manifest.source
     if not source.sql:
         raise InputError("--sql was given, but this model's config has no source.sql.")
     if config is None and source.tables:
-        missing = [name for name in scorer.columns if not match_column(name, logs[0].columns)]
+        missing = [name for name in model.columns if not match_column(name, logs[0].columns)]
         raise InputError(
             f"{logs[0].path} lacks {f'the column {missing[0]!r}, which' if missing else 'what'} source.sql makes "
             "from the side tables. Name the config that says where those lie, with -c."
         )
-    config = config or Config.model_validate(scorer.manifest.config)
+    config = config or Config.model_validate(model.manifest.config)
     tables = {name: config.source.tables.get(name, table) for name, table in source.tables.items()}
     return config.model_copy(update={"source": source.model_copy(update={"tables": tables})})

@@ -17,9 +17,11 @@ from clickcross.common.errors import InputError
 from clickcross.common.paths import parse_path
 from clickcross.etl.readers.base import LogFile
 from clickcross.jobs.config.schema import ConfigLike
-from clickcross.jobs.scoring.inputs import raise_on_malformed, raw_rows, with_absent_columns
+from clickcross.jobs.scoring.file_drift import FileDrift
+from clickcross.jobs.scoring.inputs import raise_on_malformed, with_absent_columns
 from clickcross.jobs.scoring.outputs import SCORE_COLUMN, cast_to_schema, writer_for
 from clickcross.jobs.scoring.rows import find_bundle, open_rows, report_problems
+from clickcross.serving.drift.report import DriftReport
 from clickcross.serving.preparer import Problems
 from clickcross.serving.scorer import Scorer
 
@@ -40,6 +42,7 @@ class ScoreResult:
         filtered: The number of rows that the SQL step left out, which have no score.
         unreadable: For each numeric feature, how many values were not numbers and counted as missing.
         seconds: The time taken, by stage.
+        drift: How the scored rows compare with those in training.
     """
 
     model_id: str
@@ -48,6 +51,7 @@ class ScoreResult:
     filtered: int
     unreadable: dict[str, int]
     seconds: dict[str, float]
+    drift: DriftReport
 
 
 def score(
@@ -65,14 +69,14 @@ def score(
     Args:
         file: A file, folder, glob or Delta table; or, with `table`, the name of a table in Spark's catalog.
         out: A .csv, .tsv, .jsonl or .parquet file, or a folder for a Delta table. It is written atomically.
-        model: A model id or a bundle's folder; by default the champion.
+        model: A model id, or the folder of a bundle or an export; by default the champion.
         config: The config or its path. A bundle's folder needs none, unless the SQL step reads side tables.
         table: Whether `file` names a table in Spark's catalog.
         sql: Whether to run the model's SQL step first. By default it runs if the rows lack a column of the model.
         spark: The session to use if Spark is needed; by default one is started.
 
     Returns:
-        The model, the output, and the counts of rows.
+        The model, the output, the counts of rows, and how they compare with those in training.
 
     Raises:
         InputError: If there is no such model, the input lacks a column or has a malformed row, or `out` is not a
@@ -110,6 +114,7 @@ class _FileScorer:
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
+        self._drift = FileDrift(scorer)
         self._filtered = 0
         self.problems = Problems()
 
@@ -147,9 +152,10 @@ class _FileScorer:
             )
         progress.report("Scoring", 1, 1)
         rows = self.problems.rows + self._filtered
-        return ScoreResult(self._scorer.manifest.id, rows, out, self._filtered, unreadable, seconds)
+        drift = self._drift.report()
+        return ScoreResult(self._scorer.manifest.id, rows, out, self._filtered, unreadable, seconds, drift)
 
     def _scores(self, log: LogFile, batch: pa.RecordBatch) -> np.ndarray:
-        scores = self._scorer.probabilities(raw_rows(log, batch, self._scorer), self.problems)
+        scores = self._scorer.probabilities(self._drift.raw_rows(log, batch), self.problems)
         progress.report("Scoring", self.problems.rows, 0)
         return scores

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# A feature is flagged once this share of its values has moved.
+DEFAULT_THRESHOLD = 0.5
+
 
 @dataclass(frozen=True)
 class FeatureDrift:

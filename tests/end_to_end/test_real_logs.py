@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 from datetime import date, timedelta
+from itertools import combinations
 
 import polars as pl
 import pytest
@@ -14,6 +15,29 @@ from support import CHECKOUT
 from clickcross import jobs
 
 pytestmark = pytest.mark.slow
+
+# 2022-05-08 begins in Asia/Shanghai.
+TEST_DAY_MILLIS = 1651939200000
+BREAKS = [
+    ("user_id", lambda ids: "u" + ids),
+    ("video_id", lambda ids: "v" + ids),
+    ("register_days", lambda days: pl.lit(None, str)),
+    ("duration_ms", lambda millis: millis.cast(float) / 1000),
+]
+WAYS = ("by time", "by user", "file")
+
+
+def flags_of(bundle, rows, user, folder):
+    """For each way of sending the rows, the features that were flagged at any point."""
+    flags = {}
+    for way, ordered in (("by time", rows), ("by user", rows.sort(user))):
+        preparer = jobs.Preparer(bundle)
+        for call in ordered.select(preparer.columns).iter_slices(200):
+            preparer.encode(call)
+            flags.setdefault(way, set()).update(preparer.monitor.report().flagged)
+    rows.write_parquet(folder / "rows.parquet")
+    flags["file"] = set(jobs.drift(folder / "rows.parquet", model=bundle).flagged)
+    return {way: names for way, names in flags.items() if names}
 
 
 def auc_on_test_rows(cli, label, *options):
@@ -32,8 +56,7 @@ def auc_on_test_rows(cli, label, *options):
 
 def test_kuairand(real_logs, cli, tmp_path):
     logs = pl.read_csv(real_logs / "kuairand/joined.csv.gz", infer_schema=False)
-    # 2022-05-08 begins in Asia/Shanghai.
-    is_test = logs["time_ms"].cast(pl.Int64) >= 1651939200000
+    is_test = logs["time_ms"].cast(pl.Int64) >= TEST_DAY_MILLIS
     (tmp_path / "train.gz").write_bytes(gzip.compress(logs.filter(~is_test).write_csv().encode(), 1))
     logs.filter(is_test).write_csv(tmp_path / "test.txt")
     rows, auc = auc_on_test_rows(cli, "is_click", "--time", "time_ms", "--timezone", "Asia/Shanghai")
@@ -105,10 +128,24 @@ def test_the_examples_run(real_logs, tmp_path):
     ],
     ids=["kuairand", "avazu"],
 )
-def test_no_healthy_day_is_quarantined(real_logs, tmp_path, name, options, first, days):
+def test_no_healthy_day_is_quarantined_or_flagged_for_drift(real_logs, tmp_path, name, options, first, days):
     jobs.init(real_logs / name, config=tmp_path / "clickcross.yaml", **options)
     # The checks and the gate are at their defaults; a cheaper model keeps the replay short.
     config = jobs.load_config(tmp_path / "clickcross.yaml", ["model.name=lr", "retrain.mode=warm"])
     results = [jobs.run(config, date=first + timedelta(number)) for number in range(days)]
     assert [day.check for day in jobs.status(config).days] == ["ok"] * days
     assert results[-1].promoted
+
+    # The same models, on traffic from the day after theirs and from up to a week later.
+    logs = pl.read_csv(real_logs / name, infer_schema=False).sort(options["time"])
+    if is_kuairand := "kuairand" in name:
+        numbers = (pl.col("time_ms").cast(int) - TEST_DAY_MILLIS) // 86_400_000 + days - 1
+    else:
+        numbers = pl.col("hour").cast(int) // 100 - 141_021
+    user = "user_id" if is_kuairand else "device_ip"
+    for trained, served in [(7, 8), (7, 14)] if is_kuairand else combinations(range(days), 2):
+        rows = logs.filter(numbers == served)
+        assert not flags_of(results[trained].path, rows, user, tmp_path), (trained, served)
+    for column, change in BREAKS if is_kuairand else ():
+        rows = logs.filter(numbers == days - 1).head(1000).with_columns(change(pl.col(column)).alias(column))
+        assert flags_of(results[-2].path, rows, user, tmp_path) == {way: {column} for way in WAYS}

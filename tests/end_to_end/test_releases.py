@@ -13,7 +13,11 @@ from clickcross import jobs
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(params=["0.1.0", "format-2", "format-3"])
+# Format 4 changed only bundles, so one test opens it.
+RELEASES = ["0.1.0", "format-2", "format-3"]
+
+
+@pytest.fixture(params=RELEASES)
 def project(request, tmp_path):
     project = released_project(tmp_path, request.param)
     # The tests share one Spark session, and so its settings.
@@ -22,6 +26,7 @@ def project(request, tmp_path):
     return project
 
 
+@pytest.mark.parametrize("project", [*RELEASES, "format-4"], indirect=True)
 def test_tables_bundles_and_the_export_open_and_score_alike(project):
     for name, rows in project.expected["rows"].items():
         assert jobs.sql(f"SELECT count(*) FROM {name}", project.config)[0].to_pylist() == [rows]

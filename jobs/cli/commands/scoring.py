@@ -1,12 +1,13 @@
-"""The commands that use a trained model: `score`, `evaluate`, `embeddings` and `export`."""
+"""The commands that use a trained model: `score`, `evaluate`, `drift`, `embeddings` and `export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from clickcross import jobs
+from clickcross.common.errors import NeedsAttention
 from clickcross.jobs.cli.options import (
     DEFAULT_CONFIG,
     Bundle,
@@ -16,12 +17,17 @@ from clickcross.jobs.cli.options import (
     Overrides,
 )
 from clickcross.jobs.cli.summaries.scoring import (
+    format_drift,
     format_embeddings,
     format_evaluation,
     format_export,
     format_score,
 )
 from clickcross.jobs.cli.terminal import execute
+from clickcross.serving.drift.report import DEFAULT_THRESHOLD
+
+if TYPE_CHECKING:
+    from clickcross.jobs.scoring.drift import DriftResult
 
 app = typer.Typer()
 
@@ -76,6 +82,33 @@ def evaluate(
         format_evaluation,
         as_json,
     )
+
+
+@app.command()
+def drift(
+    rows: Rows,
+    threshold: Annotated[
+        float, Option(metavar="SHARE", help="Flag a feature once this share of its values has moved.")
+    ] = DEFAULT_THRESHOLD,
+    model: Bundle = None,
+    table: InCatalog = False,
+    sql: RunSql = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Compare rows with those of training. Exit with 3 if a feature is far off."""
+    flagged = []
+
+    def compare() -> "DriftResult":
+        loaded = _config_or_path(config, overrides)
+        result = jobs.drift(rows, threshold=threshold, model=model, config=loaded, table=table, sql=sql)
+        flagged.extend(result.flagged)
+        return result
+
+    execute(compare, format_drift, as_json)
+    if flagged:
+        raise typer.Exit(NeedsAttention.exit_code)
 
 
 @app.command()

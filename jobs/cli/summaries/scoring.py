@@ -1,4 +1,4 @@
-"""Summaries of `score`, `evaluate`, `embeddings` and `export`."""
+"""Summaries of `score`, `evaluate`, `drift`, `embeddings` and `export`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from clickcross.jobs.formatting import (
 )
 
 if TYPE_CHECKING:
+    from clickcross.jobs.scoring.drift import DriftResult
     from clickcross.jobs.scoring.embeddings import EmbeddingsResult
     from clickcross.jobs.scoring.evaluate import Evaluation
     from clickcross.jobs.scoring.export import ExportResult
@@ -48,6 +49,25 @@ def format_evaluation(result: Evaluation) -> str:
             f"Scored with {result.model_id} ({format_duration(result.seconds)}). The intervals are at 95%{unit}.",
         ]
     )
+
+
+def format_drift(result: DriftResult) -> str:
+    """Shows each feature's shares and distance, the farthest first, and then what is wrong."""
+    kinds = ("unseen", "missing", "unreadable")
+    table = [["feature", "unseen", "expected", "missing", "expected", "unreadable", "distance", ""]]
+    ranked = sorted(result.features.items(), key=lambda item: (not item[1].flagged, -(item[1].distance or 0)))
+    for name, feature in ranked:
+        # None is expected to be unreadable, so that needs no column.
+        shares = [shares.get(kind) for kind in kinds for shares in (feature.live, feature.expected)][:-1]
+        figures = ["" if share is None else f"{share:.1%}" for share in shares]
+        distance = "" if feature.distance is None else f"{feature.distance:.2f}"
+        table.append([name, *figures, distance, "flagged" if feature.flagged else ""])
+    problems = [printable(feature.problem) for _, feature in ranked if feature.problem]
+    verdict = (
+        f"Compared {format_count(result.rows, 'row')} with {result.model_id} ({format_duration(result.seconds)}). "
+        f"Flagged {format_count(len(problems), 'feature')}, at a threshold of {result.threshold:g}."
+    )
+    return "\n\n".join(filter(None, [format_table(table), "\n".join(problems), verdict]))
 
 
 def format_embeddings(result: EmbeddingsResult) -> str:
