@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Hashable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from importlib import import_module
 from pathlib import Path
@@ -162,7 +163,9 @@ class Follower:
 def _freeze_libraries(folder: Path) -> None:
     """Hides what is imported from the garbage collector. Freeing an old model then stalls requests only briefly."""
     if (folder / WEIGHTS_FILE).exists():
-        import_module("clickcross.serving.predictor")
+        # Without torch, the scorer says what to install.
+        with suppress(ImportError):
+            import_module("clickcross.serving.predictor")
     gc.freeze()
 
 

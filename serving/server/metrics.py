@@ -15,8 +15,6 @@ from clickcross.serving.server.messages import STATUSES, Response
 
 ENDPOINTS = ("predict", "infer")
 LATENCY_BOUNDS = (*(digit / 10**power for power in (4, 3, 2, 1, 0) for digit in (1, 2.5, 5)), 10.0)
-# A drift report takes milliseconds, so a worker makes one only this often for the others.
-DRIFT_SECONDS = 10
 COUNTERS = {
     "rows": "Rows that got a score.",
     "bad_rows": "Rows that got an error in place of a score.",
@@ -79,8 +77,6 @@ class Metrics:
         self.counts = _read(self._path).counts if self._path and self._path.exists() else Counts()
         self._earlier_reloads = self.counts.reloads
         self._earlier_failures = self.counts.reload_failures
-        self._drift: DriftReport | None = None
-        self._drift_time = 0.0
         self.in_flight = 0
 
     def publish(self) -> Snapshot:
@@ -89,9 +85,6 @@ class Metrics:
         scorer = follower.scorer
         self.counts.reloads = self._earlier_reloads + follower.reloads
         self.counts.reload_failures = self._earlier_failures + follower.failures
-        if self._drift is None or time.monotonic() > self._drift_time + DRIFT_SECONDS:
-            self._drift = scorer.monitor.report()
-            self._drift_time = time.monotonic()
         snapshot = Snapshot(
             self._worker,
             self.counts,
@@ -99,7 +92,7 @@ class Metrics:
             scorer.manifest.created.timestamp(),
             follower.failure is None,
             self.in_flight,
-            self._drift,
+            scorer.monitor.report(),
         )
         if self._path:
             # Not `atomically`, which would keep the event loop waiting for the disk.
@@ -113,7 +106,6 @@ class Metrics:
         # Imported here, since it would delay the first answer.
         from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-        self._drift = None
         snapshots = [self.publish()]
         if self._path:
             snapshots = list(map(_read, sorted(self._path.parent.glob("*.msgpack"))))
