@@ -15,6 +15,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from clickcross.common.errors import ClickcrossError, InputError
+from clickcross.common.startup import quick_imports
 from clickcross.serving.server.settings import TOKEN_VARIABLE, ServerSettings
 
 log = logging.getLogger(__name__)
@@ -51,8 +52,8 @@ def run_server(listener: socket.socket, settings: ServerSettings, on_ready: Call
         ClickcrossError: A worker cannot start. It is an `InputError` if the model does not load.
     """
     if settings.workers == 1:
-        from clickcross.serving.server.worker import Worker
-
+        with quick_imports():
+            from clickcross.serving.server.worker import Worker
         Worker(settings, on_ready).serve_on(listener)
         return
     with (
@@ -146,7 +147,8 @@ def _work(
     assert supervisor
     logging.basicConfig(format=f"worker {index}: %(message)s")
     logging.getLogger("clickcross").setLevel(logging.INFO)
-    from clickcross.serving.server.worker import Worker
+    with quick_imports():
+        from clickcross.serving.server.worker import Worker
 
     try:
         worker = Worker(settings, report.send, index, folder, lambda: not supervisor.is_alive())
