@@ -10,7 +10,7 @@ EDITABLE := --config-settings-package clickcross:editable_mode=strict --editable
 # A folder's time changes when a file is added to it, and a new file needs a new link.
 LAYOUT := pyproject.toml setup.py constraints.txt $(shell find common dags etl features jobs serving train -type d ! -name __pycache__)
 
-.PHONY: demo airflow test quick docs lint format benchmark gpu-check java
+.PHONY: demo airflow test quick docs lint format benchmark benchmark-serving gpu-check java
 
 demo: java .venv/.core
 	$(BIN)/clickcross demo
@@ -43,6 +43,10 @@ format: .venv/.dev
 benchmark: java .venv/.core
 	$(INSTALL) --requirement benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+benchmark-serving: java .venv/.core
+	$(INSTALL) --requirement benchmarks/requirements.txt $(EDITABLE) ".[serve]"
+	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 # With the machine's own Python and torch, and no Spark. The link gives the checkout its installed name.
 gpu-check:

@@ -28,6 +28,8 @@ def pytest_configure(config):
     # Triton reads this when it is imported, which may be before tests/gpu is collected.
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
+    # Or every test's model would go to the developer's own server.
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
