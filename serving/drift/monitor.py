@@ -30,6 +30,8 @@ MIN_ROWS = 4 * REQUEST_ROWS
 UNSAMPLED_ROWS = 1000
 STRIDE = 17
 MAX_CALL_SAMPLE = 2000
+# A batch of this many rows fills a block, so that it is judged at once.
+BATCH_ROWS = 1000
 
 FILE_BLOCK_ROWS = 1000
 FILE_PARTS = 64
@@ -117,7 +119,7 @@ class DriftMonitor(Monitor):
             if rows == 1:
                 block.add((encoded, raw, context, ONLY_ROW), 1, 1)
             else:
-                stride = max(1 if self._rows < UNSAMPLED_ROWS else STRIDE, rows // MAX_CALL_SAMPLE + 1)
+                stride = self._stride(rows, is_one_request=context is not None)
                 sampled = slice(self._calls % min(stride, rows), None, stride)
                 block.add((encoded, raw, context, sampled), rows, len(range(rows)[sampled]))
                 if context is not None and self._rows < self._min_rows:
@@ -138,6 +140,14 @@ class DriftMonitor(Monitor):
             pending = [self._tally(self._block)[0]] if self._block.calls else []
             tallies = self._horizons([*self._window, *pending])
             return self._report(tallies, self._days_behind(self._block), self._rows >= self._min_rows)
+
+    def _stride(self, rows: int, is_one_request: bool) -> int:
+        stride = STRIDE
+        if self._rows < UNSAMPLED_ROWS:
+            stride = 1
+        elif rows >= BATCH_ROWS and not is_one_request:
+            stride = min(STRIDE, rows // BLOCK_ROWS)
+        return max(stride, rows // MAX_CALL_SAMPLE + 1)
 
     def _count(self, block: Block) -> None:
         tally, has_suspects = self._tally(block)

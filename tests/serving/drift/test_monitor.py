@@ -213,11 +213,11 @@ def test_a_break_shows_after_long_health_and_clears_with_one_warning_an_episode(
             monitor.observe(*call)
         return monitor.report().flagged
 
-    assert not flagged_after(healthy, 300)
-    assert flagged_after(broken, 6) == ["user"] and "the last" in warnings.messages[0]
-    assert flagged_after(broken, 200) == ["user"] and len(warnings.messages) == 1
-    assert not flagged_after(healthy, 140)
-    assert flagged_after(broken, 8) == ["user"] and len(warnings.messages) == 2
+    assert not flagged_after(healthy, 100)
+    assert flagged_after(broken, 1) == ["user"] and "the last 1,000 rows" in warnings.messages[0]
+    assert flagged_after(broken, 70) == ["user"] and len(warnings.messages) == 1
+    assert not flagged_after(healthy, 40)
+    assert flagged_after(broken, 1) == ["user"] and len(warnings.messages) == 2
 
 
 def test_a_file_that_breaks_near_its_end_is_flagged_and_one_sorted_by_user_is_not(model):
