@@ -24,13 +24,19 @@ def mix(x: np.uint64) -> np.uint64:
 
 
 @kernel
+def hash_bytes(data: np.ndarray, start: int, stop: int) -> np.uint64:
+    """Returns the hash of a range of bytes."""
+    state = FNV_OFFSET
+    for position in range(np.uint64(start), np.uint64(stop)):
+        state = (state ^ data[position]) * FNV_PRIME
+    return mix(state)
+
+
+@kernel
 def _hash_slices(offsets: np.ndarray, data: np.ndarray) -> np.ndarray:
     hashes = np.empty(len(offsets) - 1, np.uint64)
     for row in range(len(hashes)):
-        state = FNV_OFFSET
-        for position in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-            state = (state ^ data[position]) * FNV_PRIME
-        hashes[row] = mix(state)
+        hashes[row] = hash_bytes(data, offsets[row], offsets[row + 1])
     return hashes
 
 

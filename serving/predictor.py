@@ -1,12 +1,13 @@
 """A trained network in torch, with the encoding that feeds it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from clickcross.common.errors import InputError
+from clickcross.common.kernels import kernel
 from clickcross.features.encoding.encoded import Encoded, Field
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.matrices import network_inputs
@@ -42,7 +43,7 @@ class Predictor:
 
     def logits(self, raw: RawRows) -> torch.Tensor:
         """Returns each raw row's logit."""
-        return self._forward(self.batches(raw))
+        return torch.from_numpy(self._forward(self.batches(raw)))
 
     def batches(self, raw: RawRows) -> Iterator[Features]:
         """Encodes the rows, and yields them in batches for the network."""
@@ -64,17 +65,22 @@ class Predictor:
         first = next(iter(fields.values()))
         rows = len(first.offsets) - 1 if isinstance(first, Bag) else len(first)
         edges = [*range(0, max(rows, 1), self._batch_rows), rows]
-        return self._forward(iter(collate(self.fields.layout, [list(fields.values())], edges)))
+        return torch.from_numpy(self._forward(collate(self.fields.layout, [list(fields.values())], edges)))
 
     def predict_logits(self, encoded: Encoded) -> np.ndarray:
         """Returns the logits of encoded rows."""
-        return self._forward(self.batches_of(encoded)).numpy()
+        return self._forward(self.batches_of(encoded))
 
     def predict(self, encoded: Encoded) -> np.ndarray:
         """Returns the click probabilities of encoded rows."""
-        return self._forward(self.batches_of(encoded)).sigmoid().numpy()
+        return _sigmoid(self.predict_logits(encoded))
 
-    def _forward(self, batches: Iterator[Features]) -> torch.Tensor:
+    def _forward(self, batches: Iterable[Features]) -> np.ndarray:
         with torch.inference_mode():
             parts = list(map(self._frozen, batches))
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+
+@kernel
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return (1 / (1 + np.exp(-logits))).astype(np.float32)

@@ -115,6 +115,9 @@ class RowEncoder:
 
     def _encode_groups(self, groups: list[FeatureGroup], reader: RowReader, work: _Work) -> None:
         for group in groups:
+            if (plain := group.read_plain(reader.raw)) is not None:
+                self._encode_scalars(group, plain, None, work)
+                continue
             for stack, values in group.read(reader):
                 # These occur only in a stack of one feature.
                 if values.truncated:
@@ -122,12 +125,17 @@ class RowEncoder:
                 if len(values.unreadable):
                     work.encoded.unreadable[stack.names[0]] = values.unreadable
                 if values.offsets is None:
-                    self._encode_scalars(stack, values, work)
+                    # A stack of several features has a value for each row already.
+                    self._encode_scalars(
+                        stack, values.distinct, None if len(stack.names) > 1 else values.codes, work
+                    )
                 else:
                     self._encode_bag(stack, values, work)
 
-    def _encode_scalars(self, stack: FeatureGroup, values: Values, work: _Work) -> None:
-        """A context's one row fills all rows, by broadcasting."""
+    def _encode_scalars(
+        self, stack: FeatureGroup, values: pa.Array | np.ndarray, codes: np.ndarray | None, work: _Work
+    ) -> None:
+        """`codes` has each row's value, unless they are in order. A context's one row is broadcast to all."""
         names = stack.names
         encoder = stack.encoder
         encoded = work.encoded
@@ -135,12 +143,11 @@ class RowEncoder:
 
         def by_feature(distinct: np.ndarray) -> np.ndarray:
             """Turns a result for each distinct value into a matrix of features by rows."""
-            # A stack of several features has a value for each row already.
-            return (distinct if len(names) > 1 else distinct.take(values.codes)).reshape(len(names), -1)
+            return (distinct if codes is None else distinct.take(codes)).reshape(len(names), -1)
 
-        numbers = encoder.numbers_of(values.distinct)
+        numbers = encoder.numbers_of(values)
         if numbers is None or token_rows is not None or work.bucketed:
-            ids = encoder.ids_of(values.distinct)
+            ids = encoder.ids_of(values)
         if numbers is None:
             encoded.ids[places] = by_feature(ids)
         else:
@@ -150,7 +157,7 @@ class RowEncoder:
         if token_rows is not None:
             work.tokens[token_rows] = by_feature(encoder.tokens_of(ids))
         if work.keyed and any(name in work.keyed for name in names):
-            hashes = by_feature(encoder.key_hashes_of(values.distinct))
+            hashes = by_feature(encoder.key_hashes_of(values))
             if hashes.shape[1] != encoded.rows:
                 hashes = hashes.repeat(encoded.rows, axis=1)
             for name, of_feature in zip(names, hashes, strict=True):

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from functools import lru_cache
 
+import numpy as np
 import pyarrow as pa
 
 from clickcross.common.errors import InputError
@@ -35,7 +36,9 @@ class FeatureGroup:
         self.names = names
         self.encoder = encoder
         self._spec = spec
-        self._is_stackable = spec.features[names[0]].stack_key is not None
+        self._first = spec.features[names[0]]
+        self._is_stackable = self._first.stack_key is not None
+        self._may_be_plain = self._is_stackable and not spec.null
         self._columns = [column for name in names for column in spec.features[name].columns(name)]
         self._parts = lru_cache(CACHED_PARTS + len(names))(self._make_part)
 
@@ -46,6 +49,12 @@ class FeatureGroup:
     def _make_part(self, positions: tuple[int, ...]) -> "FeatureGroup":
         names = [self.names[position] for position in positions]
         return type(self)(self._spec, names, self.encoder.select(positions))
+
+    def read_plain(self, raw: RawRows) -> np.ndarray | None:
+        """Returns the kind's `read_plain` of all the features, or None if they must be read."""
+        if self._may_be_plain and type(raw.columns) is ListColumns:
+            return self._first.read_plain(raw.columns, self._columns)
+        return None
 
     def read(self, reader: RowReader) -> Iterator[tuple["FeatureGroup", Values]]:
         """Yields each feature's values once, in as few stacks as the columns' types allow."""

@@ -13,6 +13,7 @@ from clickcross.common.settings import StoredSettings
 from clickcross.features.kinds.encoders import Encoder
 from clickcross.features.kinds.reader import Reader
 from clickcross.features.parsing.numbers import Mark
+from clickcross.features.parsing.python_values import ListColumns
 from clickcross.features.parsing.values import NO_TEXTS, Values, bytes_of
 
 TAIL_NAME = "(tail)"
@@ -115,6 +116,13 @@ class Feature(StoredSettings, ABC):
     @abstractmethod
     def read(self, name: str, reader: Reader) -> Values:
         """Returns its values in the reader's rows. A row's values must not depend on any other row."""
+
+    def read_plain(self, columns: ListColumns, names: Sequence[str]) -> np.ndarray | None:
+        """Returns what its encoder takes in place of `read`'s values, if these stacked columns need no parsing.
+
+        A subclass that changes `read` must override this too.
+        """
+        return None
 
     def count_keys(self, name: str, reader: Reader) -> Values:
         """Returns the texts under which the rows are counted. Missing is null."""

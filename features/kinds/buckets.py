@@ -10,11 +10,13 @@ from pydantic import Field, model_validator
 
 from clickcross.common.kernels import kernel
 from clickcross.features.kinds.base import COARSE_BINS
-from clickcross.features.kinds.encoders import BucketEncoder, Encoder
+from clickcross.features.kinds.encoders import BucketEncoder, Encoder, floats_in
 from clickcross.features.kinds.ranged import Ranged
 from clickcross.features.kinds.reader import Reader
 from clickcross.features.parsing.lists import shared_items
 from clickcross.features.parsing.numbers import Mark, parse_numbers
+from clickcross.features.parsing.plain_values import plain_floats
+from clickcross.features.parsing.python_values import ListColumns
 from clickcross.features.parsing.values import Values, as_text
 
 SIGNIFICANT_DIGITS = 4
@@ -78,6 +80,9 @@ class Bucket(Ranged):
             product = np.prod([factor.distinct.to_numpy()[factor.codes] for factor in factors], axis=0)
         return Values.of_numbers(product, pa.concat_arrays([factor.unreadable for factor in factors]))
 
+    def read_plain(self, columns: ListColumns, names: Sequence[str]) -> np.ndarray | None:
+        return plain_floats(columns.values_of(names))
+
     def count_keys(self, name: str, reader: Reader) -> Values:
         values = reader.values(name)
         if self.boundaries:
@@ -128,7 +133,7 @@ class RoundingEncoder(BucketEncoder):
     """Rounds numbers as they were rounded for counting, where the boundaries were fitted to the counts."""
 
     def numbers_to_bucket(self, values: pa.Array) -> np.ndarray:
-        return round_significant(values.to_numpy())
+        return round_significant(floats_in(values))
 
 
 def finite_counts(counts: pa.Table) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ from clickcross.common.hashing import HashIndex, hash_text, hash_texts
 from clickcross.common.kernels import kernel
 from clickcross.features import ragged
 from clickcross.features.parsing.numbers import parse_numbers
-from clickcross.features.parsing.values import bytes_of
+from clickcross.features.parsing.values import bytes_of, flags_of
 
 # No UTF-8 text holds the byte 0xFF, so no value can share these tokens.
 TAIL = b"\xfftail"
@@ -30,7 +30,7 @@ class Encoder(ABC):
     """Turns the values of one or more features into ids, with one call for all of them.
 
     Every argument and result is flat: it holds an equal number of items for each feature, end to end. For a
-    single feature that is simply a column.
+    single feature that is simply a column. Values may also be the NumPy array from the kind's `read_plain`.
     """
 
     def __init__(self, features: int) -> None:
@@ -69,11 +69,11 @@ class VocabularyEncoder(Encoder):
         self._tail_buckets = np.array(tail_buckets)
 
     def ids_of(self, values: pa.Array) -> np.ndarray:
-        hashes = hash_texts(values)
+        hashes = _hashes_of(values)
         ids = self._index.find(hashes, self.selected)
-        validity = np.frombuffer(bytes(values.buffers()[0]) if values.null_count else b"", np.uint8)
-        tables = self._index.starts, self._tail_buckets, self.selected, _special_tokens()
-        _assign_tail_and_missing(ids, hashes, validity, values.offset, *tables)
+        _assign_tail_and_missing(
+            ids, hashes, self._index.starts, self._tail_buckets, self.selected, _special_tokens()
+        )
         return ids
 
     def tokens_of(self, ids: np.ndarray) -> np.ndarray:
@@ -82,7 +82,7 @@ class VocabularyEncoder(Encoder):
 
     def key_hashes_of(self, values: pa.Array) -> np.ndarray:
         """Returns the hash of the text itself, so that values in the tail have a history each."""
-        return hash_texts(key_texts(values))
+        return values if isinstance(values, np.ndarray) else hash_texts(key_texts(values))
 
 
 class BucketEncoder(Encoder):
@@ -103,7 +103,7 @@ class BucketEncoder(Encoder):
 
     def numbers_to_bucket(self, values: pa.Array) -> np.ndarray:
         """Returns the numbers that are compared with the boundaries."""
-        return values.to_numpy()
+        return floats_in(values)
 
     def ids_of(self, values: pa.Array) -> np.ndarray:
         return _bucket_ids(self.numbers_to_bucket(values), self._boundaries, self._starts, self.selected)
@@ -112,6 +112,21 @@ class BucketEncoder(Encoder):
         return _bucket_tokens(
             ids.astype(np.int32, copy=False), self._tokens, self._token_starts, self.selected
         )
+
+
+def floats_in(values: pa.Array | np.ndarray) -> np.ndarray:
+    """Returns the numbers from a feature's `read` or `read_plain`."""
+    return values if isinstance(values, np.ndarray) else values.to_numpy()
+
+
+def _hashes_of(values: pa.Array | np.ndarray) -> np.ndarray:
+    """Returns the hashes of texts, with that of the empty text for null. `read_plain` has hashed its own."""
+    if isinstance(values, np.ndarray):
+        return values
+    hashes = hash_texts(values)
+    if values.null_count:
+        hashes[flags_of(values.is_null())] = hash_text("")
+    return hashes
 
 
 def key_texts(texts: pa.Array) -> pa.Array:
@@ -130,21 +145,18 @@ def _special_tokens() -> np.ndarray:
 def _assign_tail_and_missing(
     ids: np.ndarray,
     hashes: np.ndarray,
-    validity: np.ndarray,
-    offset: int,
     starts: np.ndarray,
     tail_buckets: np.ndarray,
     selected: np.ndarray,
     special_tokens: np.ndarray,
 ) -> None:
-    """Completes the positions from `HashIndex.find` in place. A null and an empty text are both missing."""
+    """Completes the positions from `HashIndex.find` in place. An empty text is missing."""
     _, _, empty = special_tokens
     rows = len(ids) // len(selected)
     for index, feature in enumerate(selected):
         kept = starts[feature + 1] - starts[feature]
         for row in range(index * rows, (index + 1) * rows):
-            is_null = len(validity) and not validity[(row + offset) >> 3] >> ((row + offset) & 7) & 1
-            if is_null or hashes[row] == empty:
+            if hashes[row] == empty:
                 ids[row] = kept + tail_buckets[feature]
             elif tail_buckets[feature] > 1 and ids[row] == kept:
                 ids[row] += np.int64(hashes[row] % np.uint64(tail_buckets[feature]))

@@ -12,6 +12,8 @@ from clickcross.features.kinds.encoders import Encoder, VocabularyEncoder
 from clickcross.features.kinds.pooled import Pooled
 from clickcross.features.kinds.reader import Reader
 from clickcross.features.parsing.lists import read_lists, shared_items, truncate_lists
+from clickcross.features.parsing.plain_values import plain_id_hashes
+from clickcross.features.parsing.python_values import ListColumns
 from clickcross.features.parsing.values import Values, as_booleans, canonical_ids, folded
 
 LIST_OPTIONS = ("multi", "separator", "weight_separator")
@@ -105,6 +107,14 @@ class Id(Pooled):
             return read_lists(column, *separators, self.max_length, self.canonical, reader.null)
         texts = reader.texts(self.column or name)
         return texts._replace(distinct=self.canonical(texts.distinct))
+
+    def read_plain(self, columns: ListColumns, names: Sequence[str]) -> np.ndarray | None:
+        if self.fold or self.boolean or not (found := plain_id_hashes(columns.values_of(names))):
+            return None
+        hashes, are_texts = found
+        if are_texts:
+            columns.texts.update(names)
+        return hashes
 
     def canonical(self, texts: pa.Array) -> pa.Array:
         """Returns each text as the vocabulary would spell it."""

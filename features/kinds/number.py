@@ -9,7 +9,7 @@ from pydantic import model_validator
 
 from clickcross.features.kinds.base import Shape
 from clickcross.features.kinds.buckets import SIGNIFICANT_DIGITS, Bucket, RoundingEncoder, finite_counts
-from clickcross.features.kinds.encoders import Encoder
+from clickcross.features.kinds.encoders import Encoder, floats_in
 from clickcross.features.parsing.numbers import parse_numbers
 from clickcross.features.parsing.values import NO_TEXTS, as_text
 
@@ -82,7 +82,7 @@ class _NumberEncoder(RoundingEncoder):
         )
 
     def numbers_of(self, values: pa.Array) -> np.ndarray:
-        raw = values.to_numpy().reshape(len(self.selected), -1)
+        raw = floats_in(values).reshape(len(self.selected), -1)
         mean, std = self._moments[self.selected].T[:, :, None]
         numbers = self._options.transform(raw)
         clipped = np.clip(numbers, mean - MAX_Z_SCORE * std, mean + MAX_Z_SCORE * std)

@@ -27,7 +27,7 @@ class ListColumns(Mapping[str, pa.Array]):
     def __init__(self, lists: Mapping[str, Sequence[Any]]) -> None:
         self.lists = lists
         self._arrays: dict[str, pa.Array] = {}
-        # The columns that `join` found to hold only text.
+        # The columns that were found to hold only text.
         self.texts: set[str] = set()
 
     def __getitem__(self, name: str) -> pa.Array:
@@ -41,11 +41,16 @@ class ListColumns(Mapping[str, pa.Array]):
     def __len__(self) -> int:
         return len(self.lists)
 
-    def join(self, names: Sequence[str]) -> pa.Array | None:
-        """Returns these columns end to end, or None if a value is not a plain scalar."""
-        values = list[Any]()
+    def values_of(self, names: Sequence[str]) -> list[Any]:
+        """Returns these columns' values end to end."""
+        values: list[Any] = []
         for name in names:
             values += self.lists[name]
+        return values
+
+    def join(self, names: Sequence[str]) -> pa.Array | None:
+        """Returns these columns end to end, or None if a value is not a plain scalar."""
+        values = self.values_of(names)
         if type(next((value for value in values if value is not None), None)) is str:
             # Arrow refuses any other value as text, so the usual case needs no check of each value's type.
             with suppress(*UNFIT):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -147,22 +148,35 @@ class Network(nn.Module):
         self, embedded: Mapping[str, Embedded], features: Features, dense: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Returns the logits [rows], given what each table's `embed` returned; and `dense`, to replace those inputs."""
-        pooled, unpooled = embedded.get("deep") or (features.ids[:, :0, None].float(), {})
-        if self.dense.names and dense is None:
-            dense = self.dense(features)
-        logits = self.bias + call_model(self.model, pooled, unpooled, dense)
+        logits = self.bias + self._model_logits(embedded.get("deep"), features, dense)
         for name, (weights, _) in embedded.items():
             if name != "deep":
                 logits = logits + weights.sum((1, 2))
         return logits
 
-    def frozen(self) -> Callable[[Features], torch.Tensor]:
+    def _model_logits(
+        self, deep: Embedded | None, features: Features, dense: torch.Tensor | None
+    ) -> torch.Tensor:
+        pooled, unpooled = deep or (features.ids[:, :0, None].float(), {})
+        if dense is None and self.dense.names:
+            dense = self.dense(features)
+        return call_model(self.model, pooled, unpooled, dense)
+
+    def frozen(self) -> Callable[[Features], np.ndarray]:
         """Returns the fastest form of `forward`, for inference mode. The weights must not change afterwards."""
         freeze_layers(self)
-        tables = {name: table.frozen() for name, table in self.tables.items()}
-        return lambda features: self.logits(
-            {name: embed(features) for name, embed in tables.items()}, features
-        )
+        linear = {name: table.frozen() for name, table in self.tables.items()}
+        deep = linear.pop("deep", None)
+        bias = self.bias.detach().numpy()
+
+        def forward(features: Features) -> np.ndarray:
+            # NumPy's small sums take a fraction of the time of torch's.
+            logits = bias + self._model_logits(deep(features) if deep else None, features, None).numpy()
+            for embed in linear.values():
+                logits = logits + np.add.reduce(embed(features)[0].numpy(), (1, 2))
+            return logits
+
+        return forward
 
     def digest(self) -> str:
         """Returns a hash of every weight's bits."""

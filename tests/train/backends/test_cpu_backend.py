@@ -73,7 +73,7 @@ def test_a_frozen_network_gives_the_same_and_can_be_pickled(name):
     expected = network(features)
     for forward in (network.frozen(), pickle.loads(pickle.dumps(network))):
         with torch.inference_mode():
-            torch.testing.assert_close(forward(features), expected)
+            torch.testing.assert_close(torch.as_tensor(forward(features)), expected)
     assert network(features).requires_grad
 
 

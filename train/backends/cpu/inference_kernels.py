@@ -21,6 +21,7 @@ TILE_ROWS = 6
 TILE_COLUMNS = 32 if binding.get_host_cpu_features().get("avx512f") else 16
 # A block's inputs stay in the L2 cache while the weights pass by.
 BLOCK_TILES = 12
+ROWS_AHEAD = 2
 # From `start`, a layer has a row of `stride` weights for each input, and then its bias. Its outputs are whole tiles.
 LAYER = np.dtype(
     [("start", np.int64), ("stride", np.int64), ("outputs", np.int64), ("floor", np.float32)], align=True
@@ -42,7 +43,7 @@ def embed(
     vectors = np.empty((len(ids), len(offsets), dim), np.float32)
     for row in range(len(ids)):
         for field, column in enumerate(id_columns):
-            prefetch(weight, (offsets[field] + ids[min(row + 1, len(ids) - 1), column]) * dim)
+            prefetch(weight, (offsets[field] + ids[min(row + ROWS_AHEAD, len(ids) - 1), column]) * dim)
             source = np.uint64(offsets[field] + ids[row, column])
             if source >= len(weight):
                 raise IndexError("An id leads outside its table.")
