@@ -3,6 +3,7 @@
 Each function returns None where it is in any doubt, and the values then go the usual way.
 """
 
+import string
 from contextlib import suppress
 from types import NoneType
 from typing import Any
@@ -14,15 +15,22 @@ from clickcross.common.kernels import kernel
 
 NUMBER_TYPES = {int, float, NoneType}
 ID_TYPES = {str, int, NoneType}
-DOT, COMMA, SPACE, DELETE, UPPER_E, UPPER_T, UPPER_F, LOWER_A, LOWER_E, LOWER_Z = b"., \x7fETFaez"
-LOWER_CASE = 0x20
+
+# The classes of bytes, as bits. E is no letter here, since it may begin an exponent.
+LETTER, MARK, CONTROL, SPACE, WIDE = (1 << bit for bit in range(5))
+CLASSES = np.zeros(256, np.uint8)
+CLASSES[list(string.ascii_letters.replace("E", "").encode())] = LETTER
+CLASSES[list(b".,")] = MARK
+CLASSES[: ord(" ")] = CONTROL
+CLASSES[ord(" ")] = SPACE
+CLASSES[128:] = WIDE
 
 
 def plain_floats(values: list[Any]) -> np.ndarray | None:
     """Returns Python numbers as float64, with NaN for None."""
-    if NUMBER_TYPES.issuperset(map(type, values)):
+    if set(map(type, values)) <= NUMBER_TYPES:
         with suppress(OverflowError):
-            return np.array(values, np.float64)
+            return np.fromiter(values, np.float64, len(values))
     return None
 
 
@@ -33,7 +41,7 @@ def plain_id_hashes(values: list[Any]) -> tuple[np.ndarray, bool] | None:
         try:
             joined, are_texts = "\0".join(texts), True
         except TypeError:
-            if not ID_TYPES.issuperset(map(type, values)):
+            if not set(map(type, values)) <= ID_TYPES:
                 return None
             joined, are_texts = "\0".join(map(str, texts)), False
         data = joined.encode()
@@ -49,9 +57,11 @@ def _hash_canonical(data: np.ndarray, hashes: np.ndarray) -> bool:
     start = 0
     for row in range(len(hashes)):
         stop = start
-        while stop < len(data) and data[stop]:
+        classes = 0
+        while stop < len(data) and data[np.uint64(stop)]:
+            classes |= CLASSES[data[np.uint64(stop)]]
             stop += 1
-        if stop > start and not _is_canonical(data, start, stop):
+        if stop > start and _may_be_respelled(data[start], data[stop - 1], stop - start, classes):
             return False
         hashes[row] = hash_bytes(data, start, stop)
         start = stop + 1
@@ -59,19 +69,9 @@ def _hash_canonical(data: np.ndarray, hashes: np.ndarray) -> bool:
 
 
 @kernel
-def _is_canonical(data: np.ndarray, start: int, stop: int) -> bool:
-    """Rules out all that `canonical_ids` changes: outer spaces, booleans, and numbers with marks or wide digits."""
-    first, last = data[start], data[stop - 1]
-    if not (SPACE < first < DELETE and SPACE < last < DELETE):
-        return False
-    if stop - start <= len("False") and first in (UPPER_T, UPPER_F) and last | LOWER_CASE == LOWER_E:
-        return False
-    has_mark = has_letter = False
-    for position in range(start, stop):
-        byte = data[position]
-        # A history's keys give control characters a meaning.
-        if byte < SPACE:
-            return False
-        has_mark |= (byte == DOT) | (byte == COMMA) | (byte > DELETE)
-        has_letter |= (byte | LOWER_CASE >= LOWER_A) & (byte | LOWER_CASE <= LOWER_Z) & (byte != UPPER_E)
-    return has_letter or not has_mark
+def _may_be_respelled(first: int, last: int, length: int, classes: int) -> bool:
+    """Covers all that `canonical_ids` changes, and the control characters that a history's keys replace."""
+    may_have_outer_spaces = (CLASSES[first] | CLASSES[last]) & (SPACE | WIDE) != 0
+    may_be_number = classes & (MARK | WIDE) != 0 and classes & LETTER == 0
+    may_be_boolean = length <= len("False") and first in (ord("T"), ord("F")) and last in (ord("e"), ord("E"))
+    return may_have_outer_spaces or may_be_number or may_be_boolean or classes & CONTROL != 0
