@@ -160,19 +160,6 @@ class Comparisons:
             None,
         )
 
-    def scoring(self) -> Iterator[Line]:
-        bundle = self._trained("wide_deep")["bundle"]
-        for rows, target in ((1, 2), (200, 1.5)):
-            ours = measure("ours.latency", self._models, bundle, rows)
-            peer = measure("deepctr.latency", bundle, rows)
-            yield timed(
-                f"scoring {rows} raw record{'s' if rows > 1 else ''}",
-                ours,
-                "DeepCTR's forward pass",
-                peer,
-                target,
-            )
-
     def commands(self) -> Iterator[Line]:
         self._trained("lr")
         for arguments, limit in ((["--help"], 0.5), (["status", "-c", self._models], 2)):

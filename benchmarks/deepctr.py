@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Sequence
-from itertools import cycle
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -111,15 +110,6 @@ def train_from_petastorm(features: Path, sizes: dict[str, int], holdout_from_ms:
 
 
 @torch.inference_mode()
-def latency(bundle: Path, rows: int) -> float:
-    """Returns the median seconds of the forward pass alone, on a tensor of ids."""
-    scorer, ids, _, _ = encoded(bundle)
-    model = _build("wide_deep", scorer.encoding.sizes).eval()
-    matrix = np.stack([ids[name][: 100 * rows] for name in model.feature_index], 1)
-    requests = cycle(torch.tensor(matrix).float().split(rows))
-    return seconds_of(lambda: model(next(requests)), 300)
-
-
 def matrix_rates() -> list[float]:
     """Returns fp32 FLOP/s on a product the size of an MLP's first layer: by torch's product, and by oneDNN's."""
     x = torch.randn(4096, 624)

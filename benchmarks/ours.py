@@ -3,18 +3,14 @@
 import os
 import shutil
 import time
-from itertools import chain, cycle, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
-
-import pyarrow.parquet as pq
 
 from benchmarks.criteo_like import IDS
 from benchmarks.measuring import peak_memory, seconds_of
 from clickcross import jobs
 from clickcross.features.encoding.encoding import Encoding
-
-LATENCY_TRIES = 300
 
 
 def delete_warehouse(config: Path) -> None:
@@ -103,12 +99,3 @@ def stream(config: Path, batch_size: int) -> float:
     CPU.prepare_for_training()
     next(iter(batches))
     return rows.rows / seconds_of(lambda: sum(map(len, batches)))
-
-
-def latency(config: Path, bundle: Path, rows: int) -> float:
-    """Returns the median seconds to score this many records, which differ from call to call."""
-    scorer = jobs.Scorer(bundle)
-    logs = pq.ParquetFile(max(config.with_name("logs").iterdir()))
-    batches = logs.iter_batches(rows, columns=scorer.columns)
-    requests = cycle([batch.to_pylist() for batch in islice(batches, LATENCY_TRIES)])
-    return seconds_of(lambda: scorer.predict(next(requests)), LATENCY_TRIES)

@@ -22,7 +22,11 @@ Import the functions and the classes from `clickcross.jobs`. The results are wha
 `make docs` generates this page from the docstrings.
 """
 # Their other methods serve the `score` command.
-METHODS = {"Scorer": ["predict"], "Preparer": ["encode", "inputs"], "BatchDataset": ["set_epoch"]}
+METHODS = {
+    "Scorer": ["predict", "rank", "explain"],
+    "Preparer": ["encode", "inputs"],
+    "BatchDataset": ["set_epoch"],
+}
 SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises):\n((?:    .*\n?)+)", re.MULTILINE)
 
 

@@ -22,7 +22,7 @@ from clickcross.features.parsing.numbers import require_few_unreadable
 from clickcross.features.parsing.python_values import ListColumns, column_of, unambiguous
 from clickcross.features.parsing.records import as_mapping, columns_of_records, match_keys, respelled
 from clickcross.serving.bundle import REMEDY, Manifest
-from clickcross.serving.drift.monitor import DriftMonitor
+from clickcross.serving.drift.monitor import DriftMonitor, Monitor
 from clickcross.serving.history_features import ServedHistory
 from clickcross.serving.model_registry import bundle_at
 from clickcross.serving.onnx_network import named_inputs
@@ -95,7 +95,7 @@ class Preparer:
         self._row_times = RowTimes(self._source, served.counted_until if served else None)
         self._time = self._source.time if self.encoding.spec.needs_time else None
         self.columns = list(dict.fromkeys([*self.encoding.spec.columns, *filter(None, [self._time])]))
-        self.monitor = DriftMonitor(self.folder, self.manifest, self.encoding, served)
+        self.monitor: Monitor = DriftMonitor(self.folder, self.manifest, self.encoding, served)
         spec = self.encoding.spec
         # Histories read their members' keys, and no column.
         read = (spec.columns_of(name) for name in spec.features if name not in spec.histories)

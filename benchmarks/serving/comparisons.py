@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, cycle, islice
 from pathlib import Path
 from statistics import median
+from time import perf_counter
 
 import numpy as np
 
@@ -59,7 +60,7 @@ class Comparisons:
     def in_process(self) -> Iterator[Line]:
         files = {
             "one": self._written("one", self._one_row),
-            "many": self._written("many", list(map(traffic.merged, self._rankings))),
+            "many": self._written("many", traffic.many_rows()),
             "rank": self._written("rank", self._rankings),
         }
         sides = {side: (model, None) for side, model in self._ours.items()} | {BASELINE: self._baseline}
@@ -82,21 +83,32 @@ class Comparisons:
                 )
         for side in self._ours:
             name = f"`rank`, {CANDIDATES} candidates, {side}"
-            yield timed(name, medians["rank", side], "`predict`", medians["many", side], None)
+            yield timed(name, medians["rank", side], BASELINE, medians["many", BASELINE], None)
 
     def start(self) -> Iterator[Line]:
-        sides = [(self.models.export, None), self._baseline]
-        samples = []
+        record = self._one_row[0]
+        model, env = self._baseline
+        sides = {
+            "`serve`": partial(server, self.models.export, record),
+            "`Scorer`": partial(scorer, self.models.export, record),
+            BASELINE: partial(scorer, model, record, env),
+        }
+        samples = {side: [] for side in sides}
         with on_first_core():
             for _ in range(1 + self.rounds):
-                for model, env in sides:
-                    with scorer(model, self._one_row[0], env) as started:
-                        samples.append((started.seconds, resident_mb(started.process)))
+                for side, start in sides.items():
+                    began = perf_counter()
+                    with start() as started:
+                        samples[side].append((perf_counter() - began, resident_mb(started.process)))
         # The first round fills the caches of the disk, Python and Numba.
-        (seconds, mb), (peer_seconds, peer_mb) = np.median(np.reshape(samples, (-1, 2, 2))[1:], axis=0)
-        work = "start to the first answer, export"
-        yield Line(work, f"{seconds:.2f} s", f"{BASELINE}: {peer_seconds:.2f} s", peer_seconds / seconds, 3)
-        yield Line("its memory", f"{mb:,.0f} MB", f"{BASELINE}: {peer_mb:,.0f} MB", peer_mb / mb, 3)
+        medians = {side: np.median(rounds[1:], axis=0) for side, rounds in samples.items()}
+        peer_seconds, peer_mb = medians.pop(BASELINE)
+        for side, (seconds, mb) in medians.items():
+            work = f"start to the first answer, {side} of an export"
+            yield Line(
+                work, f"{seconds:.2f} s", f"{BASELINE}: {peer_seconds:.2f} s", peer_seconds / seconds, 3
+            )
+            yield Line("its memory", f"{mb:,.0f} MB", f"{BASELINE}: {peer_mb:,.0f} MB", peer_mb / mb, 3)
 
     def memory(self) -> Iterator[Line]:
         model = self.models.export

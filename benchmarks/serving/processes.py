@@ -33,10 +33,9 @@ class Server(NamedTuple):
 
 
 class ScorerProcess(NamedTuple):
-    """A `Scorer` that has given its first answer, so many seconds after its process started."""
+    """A `Scorer` that has given its first answer."""
 
     process: subprocess.Popen
-    seconds: float
 
     def time_calls(self, bodies: Path, seconds: float) -> list[float]:
         """Scores the bodies in this file for so long, and returns the time of each call."""
@@ -91,10 +90,9 @@ def scorer(model: Path, first: Body, baseline_env: dict[str, str] | None = None)
     # The earlier commit has no such option, and follows OMP_NUM_THREADS.
     options = {} if baseline_env else {"threads": 1}
     command = [*_script("scorer_process.py"), model, json.dumps(options), json.dumps(*first["rows"])]
-    started = time.perf_counter()
     with _running(command, baseline_env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         _read_answer(process)
-        yield ScorerProcess(process, time.perf_counter() - started)
+        yield ScorerProcess(process)
 
 
 def _script(name: str) -> list[object]:
@@ -121,7 +119,7 @@ def _wait_for_answer(server: Server, body: Body) -> None:
         with suppress(ConnectionError, RuntimeError):
             server.answer(body)
             return
-        time.sleep(0.1)
+        time.sleep(0.02)
     raise SystemExit(f"{' '.join(server.process.args)} did not answer.")
 
 

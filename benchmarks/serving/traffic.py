@@ -20,6 +20,12 @@ def one_row() -> list[Body]:
     return [{"rows": [record]} for record in _records(ROW_BODIES, CONTEXT + CANDIDATE, seed=1)]
 
 
+def many_rows() -> list[Body]:
+    """Returns bodies with as many rows as a ranking has candidates. The rows share nothing."""
+    records = _records(RANKING_BODIES * CANDIDATES, CONTEXT + CANDIDATE, seed=4)
+    return [{"rows": list(batch)} for batch in batched(records, CANDIDATES)]
+
+
 def rankings() -> list[Body]:
     """Returns bodies with a context and its candidates."""
     contexts = _records(RANKING_BODIES, CONTEXT, seed=2)
@@ -28,11 +34,6 @@ def rankings() -> list[Body]:
         {"context": context, "candidates": list(batch)}
         for context, batch in zip(contexts, candidates, strict=True)
     ]
-
-
-def merged(ranking: Body) -> Body:
-    """Returns a body with the same rows, each of them whole."""
-    return {"rows": [ranking["context"] | candidate for candidate in ranking["candidates"]]}
 
 
 def _records(rows: int, columns: list[str], seed: int) -> list[dict[str, Any]]:

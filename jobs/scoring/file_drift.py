@@ -15,7 +15,6 @@ from clickcross.jobs.scoring.inputs import raw_rows
 from clickcross.serving.drift.monitor import FileMonitor
 from clickcross.serving.drift.report import DEFAULT_THRESHOLD, DriftReport
 from clickcross.serving.drift.staleness import first_time
-from clickcross.serving.history_features import ServedHistory
 from clickcross.serving.preparer import Preparer
 from clickcross.serving.row_times import RowTimes
 
@@ -28,9 +27,10 @@ class FileDrift:
     """Gives a model a monitor that judges all the rows that it encodes, and not only the recent ones."""
 
     def __init__(self, model: Preparer, threshold: float = DEFAULT_THRESHOLD) -> None:
-        served = ServedHistory.load(model.folder) if model.encoding.spec.histories else None
-        self._monitor = FileMonitor(model.folder, model.manifest, model.encoding, served, threshold)
-        model.monitor = self._monitor  # type: ignore[assignment]
+        self._monitor = FileMonitor(
+            model.folder, model.manifest, model.encoding, model.served_history, threshold
+        )
+        model.monitor = self._monitor
         self._model = model
         source = model.manifest.source
         self._time = source.time if self._monitor.needs_times else None
