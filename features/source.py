@@ -11,8 +11,8 @@ from clickcross.common.columns import name_key
 from clickcross.common.errors import suggestion
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.settings import Duration, StoredSettings, as_timedelta
-from clickcross.features.parsing.strptime import steps_of
 from clickcross.features.parsing.times import DIGIT_PATTERNS, NAMED_FORMATS
+from clickcross.features.parsing.times.strptime import steps_of
 
 LOGS_VIEW = "logs"
 # The value of `quote` or `escape` for a file that has none.

@@ -1,43 +1,30 @@
 """Encodes a caller's rows for a bundle's model. It needs no torch, so it can also feed an exported model."""
 
-import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from clickcross.common.columns import require_column
-from clickcross.common.errors import DamagedFile, InputError
+from clickcross.common.errors import DamagedFile
 from clickcross.features.encoding.encoded import Encoded
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import load_history_tables
 from clickcross.features.encoding.matrices import network_inputs
 from clickcross.features.encoding.rows import RawRows
 from clickcross.features.parsing.numbers import require_few_unreadable
-from clickcross.features.parsing.python_values import ListColumns, column_of, unambiguous
-from clickcross.features.parsing.records import as_mapping, columns_of_records, match_keys, respelled
 from clickcross.serving.bundle import REMEDY, Manifest
 from clickcross.serving.drift.monitor import DriftMonitor, Monitor
 from clickcross.serving.history_features import ServedHistory
 from clickcross.serving.model_registry import bundle_at
 from clickcross.serving.onnx_network import named_inputs
+from clickcross.serving.row_selector import Rows, RowSelector
 from clickcross.serving.row_times import RowTimes
 from clickcross.serving.typed_ids import TypedIds
 
-log = logging.getLogger(__name__)
-
 MAX_STRAY_VALUES = 20
-SQL_HINT = (
-    " The model reads the columns that source.sql makes, and only `score` without --no-sql runs that query."
-)
-
-# An Arrow table or batch, a pandas or Polars data frame, a mapping of columns, or a list of records.
-Rows = Any
 
 
 class Problems:
@@ -66,7 +53,7 @@ class Problems:
                 require_few_unreadable(count, self.rows, example, f"the feature {name!r} of {where}")
 
 
-class Preparer:
+class Preparer(RowSelector):
     """Turns raw rows into the inputs of a bundle's model, exactly as training did.
 
     Rows may be an Arrow table, a pandas or Polars data frame, a mapping of columns, or a list of records.
@@ -89,21 +76,13 @@ class Preparer:
         with in_bundle():
             self.encoding = Encoding.load(self.folder)
             served = ServedHistory.load(self.folder) if self.encoding.spec.histories else None
-            self.served_history = served
-            self._history = load_history_tables(self.encoding, served.paths(self.folder) if served else {})
-        self._source = self.manifest.source
-        self._row_times = RowTimes(self._source, served.counted_until if served else None)
-        self._time = self._source.time if self.encoding.spec.needs_time else None
-        self.columns = list(dict.fromkeys([*self.encoding.spec.columns, *filter(None, [self._time])]))
+            history = load_history_tables(self.encoding, served.paths(self.folder) if served else {})
+        source = self.manifest.source
+        row_times = RowTimes(source, served.counted_until if served else None)
+        super().__init__(self.encoding.spec, source, row_times, history)
+        self.served_history = served
         self.monitor: Monitor = DriftMonitor(self.folder, self.manifest, self.encoding, served)
-        spec = self.encoding.spec
-        # Histories read their members' keys, and no column.
-        read = (spec.columns_of(name) for name in spec.features if name not in spec.histories)
-        self._read_together = [set(columns) for columns in read if len(columns) > 1]
-        self._comma_columns = self.encoding.spec.comma_columns
         self._typed_ids = TypedIds(self.encoding, partial(self._warn_once, "The column %r %s"))
-        self._sql_hint = SQL_HINT if self._source.sql else ""
-        self._warned: set[tuple[str, str]] = set()
 
     def encode(self, rows: Rows) -> pa.Table:
         """Returns a column for each feature and cross, as the `features` table has it under this encoding.
@@ -117,33 +96,6 @@ class Preparer:
         """Returns the inputs of the exported network, by name. Raises `InputError` as `encode` does."""
         encoded = self._encoded(rows)
         return named_inputs(next(network_inputs(encoded, max(encoded.rows, 1))))
-
-    def raw(self, rows: Rows) -> RawRows:
-        """Returns the rows as `Encoding.encode` takes them, with their times parsed."""
-        return self._raw_of(self._select_columns(rows, self.columns))
-
-    def raw_candidates(self, context: Any, candidates: Rows) -> tuple[RawRows | None, RawRows]:
-        """Returns a context and its candidates as `Encoding.encode` takes them, each with its own columns."""
-        context = as_mapping(context)
-        shared = {name: context[key] for name, key in match_keys(self.columns, context.keys()).items()}
-        if isinstance(candidates, Sequence | Iterator):
-            candidates, present = respelled(list(candidates), self.columns)
-            count = len(candidates)
-            if overridden := {name: shared[name] for name in present.intersection(shared)}:
-                candidates = [overridden | candidate for candidate in candidates]
-        else:
-            present = set(match_keys(self.columns, _column_names(candidates)))
-            count = None
-        shared = {name: [value] for name, value in shared.items() if name not in present}
-        names = [name for name in self.columns if name not in shared]
-        given = self._select_columns(candidates, names) if names else {}
-        if count is None:
-            first = list(islice(_column_names(candidates), 1))
-            count = len(column_of(candidates[first[0]])) if first else 0
-        # A feature that reads both sides needs the context's columns in every row.
-        needed = set().union(*(columns for columns in self._read_together if not columns <= shared.keys()))
-        given |= {name: shared[name] * count for name in (needed.intersection(shared) if names else shared)}
-        return self._raw_of(shared) if shared else None, self._raw_of(given)
 
     def checked(self, raw: RawRows, problems: Problems, context: RawRows | None = None) -> Iterator[Encoded]:
         """Encodes the rows in slices, adds to `problems`, and shows each slice to the monitor.
@@ -170,64 +122,8 @@ class Preparer:
         self.monitor.observe(encoded, raw, context)
         return encoded
 
-    def warn_of_absence(self, column: str) -> None:
-        """Warns, once for each column, that the records lack it."""
-        self._warn_once("The records to score have no %r, so it counts as missing.%s", column, self._sql_hint)
-
-    def require(self, name: str, available: list[str], where: str) -> str:
-        """Returns the available column that matches one of `columns`. Raises `InputError` if there is none."""
-        try:
-            return require_column(name, available, where)
-        except InputError as error:
-            raise InputError(str(error).rstrip() + self._sql_hint) from None
-
-    def _warn_once(self, message: str, name: str, *details: object) -> None:
-        if (message, name) not in self._warned:
-            self._warned.add((message, name))
-            log.warning(message, name, *details)
-
-    def _select_columns(self, rows: Rows, names: list[str]) -> dict[str, Any]:
-        """Returns the values of these columns, in the form in which they came."""
-        if isinstance(rows, list | Sequence | Iterator):
-            return dict(zip(names, columns_of_records(list(rows), names, self.warn_of_absence), strict=True))
-        spelled = {str(name): name for name in _column_names(rows)}
-        return {
-            name: rows[
-                spelled[name if name in spelled else self.require(name, list(spelled), "the rows to score")]
-            ]
-            for name in names
-        }
-
-    def _raw_of(self, given: dict[str, Any]) -> RawRows:
-        for name in self._comma_columns:
-            values = given.get(name, ())
-            if name in given and (
-                isinstance(values, list | tuple) or str(getattr(values, "dtype", "")) == "object"
-            ):
-                given[name] = unambiguous(values)
-        are_lists = set(map(type, given.values())) == {list}
-        named = given if are_lists else {name: column_of(values) for name, values in given.items()}
-        if len(set(map(len, named.values()))) > 1:
-            raise InputError("The columns to score differ in length.")
-        columns = ListColumns(named) if are_lists else named
-        times = self._row_times.read(columns[self._time]) if self._time and self._time in named else None
-        return RawRows(columns, times, self._history)
-
     def _encoded(self, rows: Rows) -> Encoded:
         return self._encode_and_check(self.raw(rows), Problems())
-
-
-def _column_names(table: Rows) -> Iterable[Any]:
-    names = (
-        table
-        if isinstance(table, Mapping)
-        else getattr(table, "column_names", getattr(table, "columns", None))
-    )
-    if names is None:
-        raise InputError(
-            "The rows to score must be a table, or a list of records. Put a single record in a list."
-        )
-    return names
 
 
 @contextmanager

@@ -10,7 +10,8 @@ import pyarrow as pa
 from clickcross.common.errors import InputError, needing_full_install
 from clickcross.features.encoding.rows import RawRows
 from clickcross.serving.onnx_network import ONNX_FILE, OnnxNetwork
-from clickcross.serving.preparer import Preparer, Problems, Rows, in_bundle
+from clickcross.serving.preparer import Preparer, Problems, in_bundle
+from clickcross.serving.row_selector import Rows
 from clickcross.train.engine.outcome import WEIGHTS_FILE
 
 if TYPE_CHECKING:

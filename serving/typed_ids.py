@@ -15,8 +15,8 @@ from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.rows import RawRows
 from clickcross.features.parsing.numbers import floats_of, plain_numbers
 from clickcross.features.parsing.python_values import ListColumns
-from clickcross.features.parsing.strptime import strptime
 from clickcross.features.parsing.times import as_timestamps
+from clickcross.features.parsing.times.strptime import strptime
 from clickcross.features.parsing.values import NO_TEXT, as_booleans, as_text, canonical_ids
 
 # The types that lose a spelling, under their names in Python and in Arrow.

@@ -8,17 +8,21 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
 from clickcross.common.prefetch import prefetch
 from clickcross.train.backends.cpu.embedding_kernels import inner, kernel
 
+# The features that Numba compiles for. They are in its cache's key, so a cached kernel has the same tiles.
+_FEATURES = (
+    codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+)
 # A tile's sums fill twelve vector registers.
 TILE_ROWS = 6
-TILE_COLUMNS = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+TILE_COLUMNS = 32 if "+avx512f" in _FEATURES else 16
 # A block's inputs stay in the L2 cache while the weights pass by.
 BLOCK_TILES = 12
 ROWS_AHEAD = 2

@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 from clickcross.common.errors import InputError
 from clickcross.common.hashing import slices_of
 from clickcross.common.kernels import kernel
-from clickcross.features.parsing.calendar_times import CALENDARS, read_calendar
 from clickcross.features.parsing.numbers import floats_of
-from clickcross.features.parsing.strptime import strptime
+from clickcross.features.parsing.times.calendars import CALENDARS, read_calendar
+from clickcross.features.parsing.times.strptime import strptime
 from clickcross.features.parsing.values import EXACT_NUMBERS, NO_TEXT, SPACES, as_text, bytes_of, narrowed
 from clickcross.features.parsing.zones import DAY, MISSING, SECOND, extremes, to_local
 

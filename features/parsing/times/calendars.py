@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickcross.features.parsing.strptime import BEFORE_CLOCK, DATE_MARK, MONTH_NAMES, strptime
+from clickcross.features.parsing.times.strptime import BEFORE_CLOCK, DATE_MARK, MONTH_NAMES, strptime
 from clickcross.features.parsing.values import bytes_of, flags_of
 from clickcross.features.parsing.zones import MISSING
 
