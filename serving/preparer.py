@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from clickcross.features.encoding.history_table import load_history_tables
 from clickcross.features.encoding.matrices import network_inputs
 from clickcross.features.encoding.rows import RawRows
 from clickcross.features.parsing.numbers import require_few_unreadable
+from clickcross.features.parsing.python_values import ListColumns, holds_objects
 from clickcross.serving.bundle import REMEDY, Manifest
 from clickcross.serving.drift.monitor import DriftMonitor, Monitor
 from clickcross.serving.history_features import ServedHistory
@@ -121,6 +123,14 @@ class Preparer(RowSelector):
             )
         self.monitor.observe(encoded, raw, context)
         return encoded
+
+    def _raw_of(self, given: dict[str, Any]) -> RawRows:
+        raw = super()._raw_of(given)
+        if type(raw.columns) is not ListColumns:
+            # A column of mixed types has become text, in which a lost spelling no longer shows.
+            mixed = {name: values for name, values in given.items() if holds_objects(values)}
+            self._typed_ids.require_faithful(RawRows(ListColumns(mixed)))
+        return raw
 
     def _encoded(self, rows: Rows) -> Encoded:
         return self._encode_and_check(self.raw(rows), Problems())

@@ -8,7 +8,7 @@ from clickcross.common.columns import require_column
 from clickcross.common.errors import InputError
 from clickcross.features.encoding.rows import PastLookup, RawRows
 from clickcross.features.encoding.spec import Spec
-from clickcross.features.parsing.python_values import ListColumns, column_of, unambiguous
+from clickcross.features.parsing.python_values import ListColumns, column_of, holds_objects, unambiguous
 from clickcross.features.parsing.records import as_mapping, columns_of_records, match_keys, respelled
 from clickcross.features.source import Source
 from clickcross.serving.row_times import RowTimes
@@ -51,7 +51,9 @@ class RowSelector:
         context = as_mapping(context)
         values = {name: context[key] for name, key in match_keys(self.columns, context.keys()).items()}
         if isinstance(candidates, Sequence | Iterator):
-            candidates, present = respelled(list(candidates), self.columns)
+            # An error names the first column.
+            own_first = sorted(self.columns, key=values.__contains__)
+            candidates, present = respelled(list(candidates), own_first)
             if defaults := {name: values[name] for name in present.intersection(values)}:
                 candidates = [defaults | candidate for candidate in candidates]
         else:
@@ -98,9 +100,8 @@ class RowSelector:
 
     def _raw_of(self, given: dict[str, Any]) -> RawRows:
         for name in self._comma_columns and self._comma_columns.intersection(given):
-            values = given[name]
-            if isinstance(values, list | tuple) or str(getattr(values, "dtype", "")) == "object":
-                given[name] = unambiguous(values)
+            if holds_objects(given[name]):
+                given[name] = unambiguous(given[name])
         are_lists = set(map(type, given.values())) == {list}
         named = given if are_lists else {name: column_of(values) for name, values in given.items()}
         if len(set(map(len, named.values()))) > 1:
@@ -113,6 +114,8 @@ class RowSelector:
 def _column_names(table: Rows) -> Iterable[Any]:
     if isinstance(table, Mapping):
         return table
+    if hasattr(table, "collect_schema") and not hasattr(table, "height"):
+        raise InputError("The rows to score are a lazy frame. Collect it first.")
     if (names := getattr(table, "column_names", getattr(table, "columns", None))) is None:
         raise InputError(
             "The rows to score must be a table, or a list of records. Put a single record in a list."

@@ -37,8 +37,11 @@ class RowTimes:
         """Returns UTC timestamps. Raises `InputError` if one is unreadable, ambiguous, or of a day that is counted."""
         times = times_of(column, self._source, self._where)
         if len(times) and not are_plausible(times, AHEAD):
-            text = as_text(column)[is_plausible(times, AHEAD).argmin()].as_py() or ""
-            raise InputError(f"In {self._where}, {text!r} does not read as a time.")
+            text = as_text(column)[is_plausible(times, AHEAD).argmin()].as_py()
+            problem = (
+                f"{text!r} does not read as a time" if text else "a row has no time, which this model needs"
+            )
+            raise InputError(f"In {self._where}, {problem}.")
         if self._counted_until and len(times) and extremes(times)[0] < self._uncounted_from:
             first = min(local_days(times, self._source.timezone).tolist())
             raise InputError(

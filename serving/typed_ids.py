@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from clickcross.common.errors import InputError
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.rows import RawRows
-from clickcross.features.parsing.numbers import floats_of, plain_numbers
+from clickcross.features.parsing.numbers import floats_of
 from clickcross.features.parsing.python_values import ListColumns
 from clickcross.features.parsing.times import as_timestamps
 from clickcross.features.parsing.times.strptime import strptime
@@ -83,9 +83,12 @@ class TypedIds:
 
     def _check_array(self, name: str, column: pa.Array, was_typed: bool) -> None:
         data_type = pa.int64() if pa.types.is_integer(column.type) else column.type
-        if was_typed and data_type == pa.string() and (numbers := plain_numbers(column)) is not None:
-            # JSON's numbers are text by now. Long ones kept their digits.
-            column = pa.array(numbers[np.abs(numbers) < 2**53])
+        if was_typed and data_type == pa.string():
+            # JSON's numbers are text by now, and texts such as 007 may be among them. Long ones kept their digits.
+            texts = column.unique()
+            numbers = floats_of(texts)
+            was_number = pc.equal(canonical_ids(as_text(numbers)), canonical_ids(texts))
+            column = numbers.filter(pc.and_(was_number, pc.less(pc.abs(numbers), 2.0**53)))
             data_type = pa.float64()
         if (
             pa.types.is_primitive(data_type)

@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickcross.common.columns import name_key
+from clickcross.common.columns import loose_key, name_key
 from clickcross.common.errors import InputError
 from clickcross.etl.readers.base import (
     MAX_LINE_BYTES,
@@ -71,6 +72,8 @@ class JsonRecords(LogFile):
         keys = dict[str, Any]()
         numeric = set[str]()
         nested = set[str]()
+        # The loose keys that one record spells in two ways, which are therefore two columns.
+        distinct = set[str]()
         malformed = list[str]()
 
         def keep_first_malformed(text: str, reason: str) -> None:
@@ -82,15 +85,18 @@ class JsonRecords(LogFile):
                 # An empty object has no structure.
                 types = structure if isinstance(structure, dict) else {}
                 keys |= types
+                loose = Counter(map(loose_key, {name_key(key): key for key in types}.values()))
+                distinct.update(key for key, count in loose.items() if count > 1)
                 numeric.update(key for key, json_type in types.items() if json_type in NUMBER_TYPES)
                 nested.update(key for key, json_type in types.items() if not isinstance(json_type, str))
             if len(keys) > MAX_KEYS:
                 raise InputError(f"{path} has over {MAX_KEYS:,} different keys, which is the limit.")
         if malformed and not keys:
             raise InputError(f"{path} holds no JSON object for each row, but: {malformed[0][:60]!r}")
-        spellings: dict[str, list[str]] = {}
+        spellings: dict[tuple[str, str], list[str]] = {}
         for key in keys:
-            spellings.setdefault(name_key(key), []).append(key)
+            exact = name_key(key) if loose_key(key) in distinct else ""
+            spellings.setdefault((loose_key(key), exact), []).append(key)
         schema = pa.schema([(spelled[0].strip(), pa.string()) for spelled in spellings.values()])
         return cls(encoding, layout, list(spellings.values()), numeric, nested, path=path, stored=schema)
 

@@ -76,11 +76,17 @@ def column_of(values: Any) -> pa.Array:
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise InputError(f"A column must be a list of values, not {values!r}. Put a single record in a list.")
     if hasattr(values, "to_arrow"):
-        return column_of(values.to_arrow())
+        # Arrow has no integers of 128 bits, which Polars makes of 64-bit hashes.
+        return column_of(list(values) if "Int128" in str(getattr(values, "dtype", "")) else values.to_arrow())
     if str(getattr(values, "dtype", "object")) != "object":
         with suppress(pa.ArrowException):
             return column_of(pa.array(values, from_pandas=True))
     return column_of(list(values))
+
+
+def holds_objects(column: Any) -> bool:
+    """Returns whether a column is a list, or of dtype object, so that its values may differ in type."""
+    return isinstance(column, list | tuple) or str(getattr(column, "dtype", "")) == "object"
 
 
 def _types_of(values: Sequence[Any]) -> set[type]:

@@ -25,6 +25,8 @@ TURNOVER_MARGIN = 3
 # The share of the known values that is taken to last: where turnover was not measured, and at the least.
 UNMEASURED_LASTING_SHARE = 0.25
 MIN_LASTING_SHARE = 0.1
+# One unknown value in more rows than this is no new user, but a placeholder such as `undefined`.
+MAX_STUCK_ROWS = 2000
 MAX_EXAMPLE_LENGTH = 60
 
 
@@ -107,8 +109,10 @@ class Comparison:
             if tally is not whole:
                 distances[SHIFT] = np.nan
             if (is_far := distances > self._threshold).any():
-                is_flagged = is_far & (self.surprises(tally, distances) > MIN_SURPRISE)
-                for kind, feature in np.argwhere(is_flagged).tolist():
+                is_sure = self.surprises(tally, distances) > MIN_SURPRISE
+                for (feature, _), rows in tally.stuck.items():
+                    is_sure[UNSEEN, feature] |= rows > MAX_STUCK_ROWS
+                for kind, feature in np.argwhere(is_far & is_sure).tolist():
                     findings.setdefault(feature, Finding(kind, float(distances[kind, feature]), tally))
         return findings
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from clickcross.features.stats.distributions import QUANTILES, Distribution, fir
 KNOWN, PRESENT, UNREADABLE, CLUSTER_SQUARES = range(QUANTILES, QUANTILES + 4)
 # This many adjacent rows may be one request, in which equal values are a single observation.
 REQUEST_ROWS = 200
+# The same for one long call, or a block of a file, that has no context.
+CALL_ROWS = 1000
 ONLY_ROW = slice(1)
 # Single precision compares twice as fast, and holds ids up to this exactly.
 MAX_FLOAT32_ID = 2**24
@@ -38,19 +40,23 @@ class Tally:
         counts: [features, columns], scaled up from the sampled rows.
             `CLUSTER_SQUARES` sums the squared sizes of the clusters of equal values.
         examples: By feature, a raw value that looked wrong.
+        stuck: For a feature and an unknown value that filled most of a block, its rows. A call counts up to a limit.
     """
 
     rows: int
     counts: np.ndarray
     examples: dict[int, Any]
+    stuck: Counter[tuple[int, Hashable]]
 
     @classmethod
     def total(cls, tallies: Sequence["Tally"]) -> "Tally":
         """Returns the sum of one or more tallies."""
+        stuck = sum((tally.stuck for tally in tallies), Counter[tuple[int, Hashable]]())
         return cls(
             sum(tally.rows for tally in tallies),
             np.add.reduce([tally.counts for tally in tallies]),
             {feature: value for tally in tallies for feature, value in tally.examples.items()},
+            Counter(dict(stuck.most_common(len(tallies[0].counts)))),
         )
 
 
@@ -78,6 +84,13 @@ class Block:
     def weight(self) -> float:
         """The number of rows that a sampled row stands for."""
         return self.rows / self.sampled
+
+    def capped_rows(self) -> int:
+        """Returns the number of rows, with each call counted as no more than one request may have."""
+        return sum(
+            min(encoded.rows, CALL_ROWS if context is None else REQUEST_ROWS)
+            for encoded, _, context, _ in self.calls
+        )
 
     def span_sizes(self) -> list[int]:
         """Returns the number of sampled rows in each span."""
@@ -152,7 +165,7 @@ class Binner:
                 examples[feature] = texts[0].as_py()
         counts *= block.weight
         counts[:, CLUSTER_SQUARES] = sum(size * size for size in block.span_sizes()) * block.weight**2
-        return Tally(block.rows, counts, examples)
+        return Tally(block.rows, counts, examples, Counter())
 
     def refine(self, tally: Tally, block: Block, features: Sequence[int]) -> None:
         """Finds these features' clusters and examples among the raw values, where unseen ones can be told apart."""
@@ -169,6 +182,11 @@ class Binner:
             if has_raw and not is_missing.all():
                 is_unknown = values[feature] > self._edges[feature, KNOWN]
                 tally.examples.setdefault(feature, raw_values[((1 + is_unknown) * ~is_missing).argmax()])
+                for key, count in Counter(compress(keys, is_unknown & ~is_missing)).most_common(1):
+                    if 2 * count > block.sampled:
+                        tally.stuck[feature, key] = (
+                            count * min(block.rows, block.capped_rows()) // block.sampled
+                        )
 
     def _values(self, block: Block) -> np.ndarray:
         """Returns [features, sampled rows]. A common bucket is -1, and a missing number NaN."""

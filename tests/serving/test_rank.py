@@ -61,6 +61,8 @@ def test_no_candidates_get_no_scores(scorer):
         ([{"device": "phone"}], ROWS, "must map names to values"),
         ({"device": "phone"}, ROWS.drop("ad_id"), "no column 'ad_id'"),
         ({"device": "phone"}, [{"item": 1}], "no column"),
+        (ROWS.drop("ad_id").to_dicts()[0], [{"item": 1}], "no column 'ad_id'"),
+        ({"time": None}, ROWS.drop("time"), "has no time"),
         ({"time": "soon"}, ROWS.drop("time"), "'soon' does not read as a time"),
     ],
 )

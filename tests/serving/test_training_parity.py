@@ -216,3 +216,41 @@ def test_one_row_of_a_data_frame_must_be_in_a_list(model):
     assert len(model[0].predict([row])) == 1
     with pytest.raises(InputError, match="single record in a list"):
         model[0].predict(row)
+
+
+def test_a_mixed_column_is_checked_value_by_value(model, tmp_path):
+    scorer, (record,) = model[0], spelled([0], random.Random(0))
+    sound, lossy = ([record | {"code": code} for code in codes] for codes in (["007", 12], ["x", 7]))
+    for name, records in (("sound", sound), ("lossy", lossy)):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    out = jobs.score(tmp_path / "sound.jsonl", tmp_path / "out.parquet", model=scorer.folder).out
+    np.testing.assert_allclose(
+        pl.read_parquet(out)["p_click"], scorer.predict(pd.DataFrame(sound)), rtol=1e-5
+    )
+    with pytest.raises(InputError, match="may have been '007'"):
+        jobs.score(tmp_path / "lossy.jsonl", tmp_path / "out.parquet", model=scorer.folder)
+    with pytest.raises(InputError, match="may have been '007'"):
+        scorer.predict(pd.DataFrame(lossy))
+
+
+def test_json_lines_may_spell_a_key_in_several_ways(model, tmp_path):
+    scorer, (record,) = model[0], spelled([0], random.Random(0))
+    record |= {"user_id": "u1"}
+    records = [
+        {key.replace("user_id", spelling): value for key, value in record.items()}
+        for spelling in ("user_id", "userId", "User Id")
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps(row | {"a_b": 1, "ab": 2}) for row in records))
+    scored = pl.read_parquet(
+        jobs.score(tmp_path / "in.jsonl", tmp_path / "out.parquet", model=scorer.folder).out
+    )
+    assert scored.select("user_id", "a_b", "ab").rows() == [("u1", "1", "2")] * 3
+    np.testing.assert_allclose(scored["p_click"], scorer.predict(records), rtol=1e-5)
+
+
+def test_polars_may_hold_ids_of_128_bits_but_not_be_lazy(model):
+    scorer, (record,) = model[0], spelled([0], random.Random(0))
+    frame = pl.DataFrame([record]).with_columns(user_id=pl.lit(2**70, pl.Int128))
+    assert scorer.encode(frame) == scorer.encode([record | {"user_id": str(2**70)}])
+    with pytest.raises(InputError, match="Collect it first"):
+        scorer.predict(frame.lazy())

@@ -30,6 +30,7 @@ MONTH = rf"(?ai:({'|'.join(MONTHS)})[a-z]*\.?)"
 WEEKDAY = r"(?:[A-Za-z]{3,},? )?"
 # These rewrite 25 Apr 2022, April 25, 2022, 25/Apr/2022 and the like as 2022-04-25.
 AS_ISO = (
+    (r"^\[(.+)\]$", r"\1"),
     (rf"^{WEEKDAY}(\d\d?)[-./ ]+{MONTH}[-,/ ]+(\d{{4}})[,:]?", r"\3-\2-\1 "),
     (rf"^{WEEKDAY}{MONTH} (\d\d?),? (\d{{4}}),?", r"\3-\1-\2"),
     (rf"^{WEEKDAY}{MONTH} +(\d\d?) (.+) (\d{{4}})$", r"\4-\1-\2 \3"),

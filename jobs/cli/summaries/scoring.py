@@ -61,7 +61,8 @@ def format_drift(result: DriftResult) -> str:
         shares = [shares.get(kind) for kind in kinds for shares in (feature.live, feature.expected)][:-1]
         figures = ["" if share is None else f"{share:.1%}" for share in shares]
         distance = "" if feature.distance is None else f"{feature.distance:.2f}"
-        table.append([name, *figures, distance, "flagged" if feature.flagged else ""])
+        unflagged = "may be chance" if (feature.distance or 0) > result.threshold else ""
+        table.append([name, *figures, distance, "flagged" if feature.flagged else unflagged])
     problems = [printable(feature.problem) for _, feature in ranked if feature.problem]
     verdict = (
         f"Compared {format_count(result.rows, 'row')} with {result.model_id} ({format_duration(result.seconds)}). "

@@ -15,7 +15,7 @@ from clickcross.features.parsing.python_values import ListColumns, column_of
 from clickcross.features.stats.distributions import distribution_of, first_items, scales_of
 from clickcross.serving.bundle import Manifest
 from clickcross.serving.drift.monitor import DriftMonitor, FileMonitor
-from clickcross.serving.drift.reference import DISTRIBUTIONS_FILE, save_distributions
+from clickcross.serving.drift.reference import DISTRIBUTIONS_FILE, load_distributions, save_distributions
 from clickcross.serving.history_features import ServedHistory
 
 FEATURES = {
@@ -162,6 +162,23 @@ def test_single_rows_warn_once_within_1000_rows(model, warnings):
         ["user", "is", "unseen"],
         ["price", "is", "missing"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "call_rows", "as_context"),
+    [(DriftMonitor, 20, False), (DriftMonitor, 200, True), (FileMonitor, None, False)],
+)
+def test_a_placeholder_is_flagged_even_in_an_id_that_turns_over_fast(
+    model, tmp_path, kind, call_rows, as_context
+):
+    distributions = load_distributions(model.folder, model.encoding)
+    distributions["user"] = distributions["user"].model_copy(update={"known": 0.7, "retention": 0.5})
+    save_distributions(tmp_path, distributions)
+    rows = changed(traffic(6000, request_rows=200), "user", lambda _: "undefined")
+    report = model.send(model.monitor(kind, folder=tmp_path), rows, call_rows, as_context=as_context)
+    assert report.flagged == ["user"] and "'undefined'" in report.features["user"].problem
+    one_request = part(rows, 0, 2000) if kind is FileMonitor else rows
+    assert not model.send(model.monitor(kind, folder=tmp_path), one_request, as_context=as_context).flagged
 
 
 def test_a_column_stuck_at_one_value_is_flagged(model):
