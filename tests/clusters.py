@@ -58,6 +58,8 @@ def s3_server(folder, bucket):
         s3fs.S3FileSystem(endpoint_url=variables["AWS_ENDPOINT_URL"], key="tests", secret="tests").mkdir(
             bucket
         )
+        # A cached client would still lead to an earlier server's port.
+        s3fs.S3FileSystem.clear_instance_cache()
         yield variables
 
 

@@ -1,6 +1,6 @@
 """Finding the newest rows in Spark tasks."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 from support import CONFIG, Project, logs_of
@@ -8,6 +8,7 @@ from support import CONFIG, Project, logs_of
 from clickcross import jobs
 from clickcross.common import row_groups
 from clickcross.etl.stages import newest_rows
+from clickcross.jobs.pipeline import distributions
 
 pytestmark = pytest.mark.slow
 
@@ -17,13 +18,27 @@ def test_in_logs_with_no_order_tasks_find_the_holdout(timed, tmp_path, monkeypat
     source = CONFIG["source"] | {"label_delay": "3h"} if timed else {"path": "logs", "label": "clicked"}
     results, read_here = [], Counter()
 
+    is_sampling, sampled = [], defaultdict(set)
+
+    def sampling(*arguments, sample=distributions._sample):
+        is_sampling.append(True)
+        samples = sample(*arguments)
+        is_sampling.clear()
+        return samples
+
     def counted(group, columns, *arguments, read=row_groups.RowGroup.read, **options):
         # This process is also the rank that trains, whose reading of `features` does not count.
         is_drivers = group.path.parent.parent.name == "events" or columns == ["_order"]
-        read_here[len(results)] += group.rows * is_drivers
+        if is_sampling:
+            sampled[len(results)].add(group.path)
+        else:
+            read_here[len(results)] += group.rows * is_drivers
         return read(group, columns, *arguments, **options)
 
     monkeypatch.setattr(row_groups.RowGroup, "read", counted)
+    monkeypatch.setattr(distributions, "_sample", sampling)
+    monkeypatch.setattr(distributions, "DAY_ROWS", 500)
+    monkeypatch.setattr(distributions, "DAY_ROW_GROUPS", 1)
     for name in ("driver", "tasks"):
         project = Project(tmp_path / name, source=source, holdout={"max_share": 0.02})
         for part, rows in enumerate(
@@ -38,3 +53,5 @@ def test_in_logs_with_no_order_tasks_find_the_holdout(timed, tmp_path, monkeypat
         monkeypatch.setattr(newest_rows, "SPARE_ROWS", 200)
     assert results[0] == results[1]
     assert read_here[0] > 8000 and read_here[1] == 0
+    # The driver reads only the sample for the features' distributions, which is one of the four parts here.
+    assert len(sampled[1]) == 1

@@ -158,8 +158,8 @@ def test_the_champion_scores_others_as_before_and_the_user_as_a_stranger(before,
     # The history's overall click rate has lost the user's rows.
     np.testing.assert_allclose(new.predict(others), old.predict(others), atol=0.01)
     assert "family phone" in new.encoding.vocabularies["phone"].tolist()
-    row = new.network.deep.starts[0] + old.encoding.vocabularies["user_id"].tolist().index(USER)
-    assert old.network.deep.weight[row].any() and not new.network.deep.weight[row].any()
+    row = new.predictor.network.deep.starts[0] + old.encoding.vocabularies["user_id"].tolist().index(USER)
+    assert old.predictor.network.deep.weight[row].any() and not new.predictor.network.deep.weight[row].any()
     assert result.models == [model["model_id"] for model in jobs.models(project.config).models]
     assert new.manifest.checksums and new.encoding.id == old.encoding.id
 
