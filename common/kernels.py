@@ -51,8 +51,8 @@ class _Cache(caching.FunctionCache):
             super().save_overload(signature, compiled)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Returns the function compiled on its first call, to run without the GIL."""
-    compiled = numba.njit(nogil=True)(function)
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
+    """Returns the function compiled on its first call, to run without the GIL. `options` are Numba's."""
+    compiled = numba.njit(nogil=True, **options)(function)
     compiled._cache = _Cache(function)
     return compiled

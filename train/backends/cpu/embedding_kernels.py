@@ -3,14 +3,16 @@
 Each thread owns one shard of the table's rows, so no result depends on how many threads there are.
 """
 
+from functools import partial
+
 import numba
 import numpy as np
 
+from clickcross.common import kernels
 from clickcross.common.prefetch import AHEAD, prefetch
 
-OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
-kernel = numba.njit(cache=True, parallel=True, **OPTIONS)
-inner = numba.njit(cache=True, **OPTIONS)
+inner = partial(kernels.kernel, error_model="numpy", fastmath={"reassoc", "contract"})
+kernel = partial(inner, parallel=True)
 
 # A row's state lies together, so that one cache miss fetches it. Its slot is its index in its shard's sums, or -1.
 STATE = np.dtype([("slot", np.int32), ("squares", np.float32), ("touched_at", np.float64)])
