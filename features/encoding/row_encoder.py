@@ -115,9 +115,6 @@ class RowEncoder:
 
     def _encode_groups(self, groups: list[FeatureGroup], reader: RowReader, work: _Work) -> None:
         for group in groups:
-            if (plain := group.read_plain(reader.raw)) is not None:
-                self._encode_scalars(group, plain, None, work)
-                continue
             for stack, values in group.read(reader):
                 # These occur only in a stack of one feature.
                 if values.truncated:
@@ -125,17 +122,13 @@ class RowEncoder:
                 if len(values.unreadable):
                     work.encoded.unreadable[stack.names[0]] = values.unreadable
                 if values.offsets is None:
-                    # A stack of several features has a value for each row already.
-                    self._encode_scalars(
-                        stack, values.distinct, None if len(stack.names) > 1 else values.codes, work
-                    )
+                    self._encode_scalars(stack, values, work)
                 else:
                     self._encode_bag(stack, values, work)
 
-    def _encode_scalars(
-        self, stack: FeatureGroup, values: pa.Array | np.ndarray, codes: np.ndarray | None, work: _Work
-    ) -> None:
-        """`codes` has each row's value, unless they are in order. A context's one row is broadcast to all."""
+    def _encode_scalars(self, stack: FeatureGroup, read: Values, work: _Work) -> None:
+        """A context's one row fills all rows, by broadcasting."""
+        values = read.distinct
         names = stack.names
         encoder = stack.encoder
         encoded = work.encoded
@@ -143,7 +136,8 @@ class RowEncoder:
 
         def by_feature(distinct: np.ndarray) -> np.ndarray:
             """Turns a result for each distinct value into a matrix of features by rows."""
-            return (distinct if codes is None else distinct.take(codes)).reshape(len(names), -1)
+            # A stack of several features has a value for each row already.
+            return (distinct if len(names) > 1 else distinct.take(read.codes)).reshape(len(names), -1)
 
         numbers = encoder.numbers_of(values)
         if numbers is None or token_rows is not None or work.bucketed:

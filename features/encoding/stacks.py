@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from functools import lru_cache
 
-import numpy as np
 import pyarrow as pa
 
 from clickcross.common.errors import InputError
@@ -38,7 +37,6 @@ class FeatureGroup:
         self._spec = spec
         self._first = spec.features[names[0]]
         self._is_stackable = self._first.stack_key is not None
-        self._may_be_plain = self._is_stackable and not spec.null
         self._columns = [column for name in names for column in spec.features[name].columns(name)]
         self._parts = lru_cache(CACHED_PARTS + len(names))(self._make_part)
 
@@ -50,17 +48,18 @@ class FeatureGroup:
         names = [self.names[position] for position in positions]
         return type(self)(self._spec, names, self.encoder.select(positions))
 
-    def read_plain(self, raw: RawRows) -> np.ndarray | None:
-        """Returns the kind's `read_plain` of all the features, or None if they must be read."""
-        if self._may_be_plain and type(raw.columns) is ListColumns:
-            return self._first.read_plain(raw.columns, self._columns)
-        return None
-
     def read(self, reader: RowReader) -> Iterator[tuple["FeatureGroup", Values]]:
         """Yields each feature's values once, in as few stacks as the columns' types allow."""
         raw = reader.raw
         stacked: list[str] = []
-        if self._is_stackable and raw.rows <= MAX_STACKED_ROWS:
+        is_short = raw.rows <= MAX_STACKED_ROWS
+        columns = raw.columns
+        if is_short and type(columns) is ListColumns and not self._spec.null:
+            plain = self._first.read_plain(columns, self._columns)
+            if plain is not None:
+                yield self, plain
+                return
+        if self._is_stackable and is_short:
             for stack, column in self._join_columns(raw):
                 if (values := stack._read_joined(column, raw)) is not None:
                     stacked += stack.names

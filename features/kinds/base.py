@@ -117,10 +117,11 @@ class Feature(StoredSettings, ABC):
     def read(self, name: str, reader: Reader) -> Values:
         """Returns its values in the reader's rows. A row's values must not depend on any other row."""
 
-    def read_plain(self, columns: ListColumns, names: Sequence[str]) -> np.ndarray | None:
-        """Returns what its encoder takes in place of `read`'s values, if these stacked columns need no parsing.
+    def read_plain(self, columns: ListColumns, names: Sequence[str]) -> Values | None:
+        """A shortcut of `read` for Python values that need no parsing, in these columns end to end; or None.
 
-        A subclass that changes `read` must override this too.
+        Its `distinct` is a NumPy array that only the kind's encoder understands. A subclass that changes `read` must
+        override this too.
         """
         return None
 

@@ -80,8 +80,9 @@ class Bucket(Ranged):
             product = np.prod([factor.distinct.to_numpy()[factor.codes] for factor in factors], axis=0)
         return Values.of_numbers(product, pa.concat_arrays([factor.unreadable for factor in factors]))
 
-    def read_plain(self, columns: ListColumns, names: Sequence[str]) -> np.ndarray | None:
-        return plain_floats(columns.values_of(names))
+    def read_plain(self, columns: ListColumns, names: Sequence[str]) -> Values | None:
+        numbers = plain_floats(columns.values_of(names)) if self.stack_key else None
+        return None if numbers is None else Values(numbers, np.arange(len(numbers)))
 
     def count_keys(self, name: str, reader: Reader) -> Values:
         values = reader.values(name)

@@ -12,7 +12,7 @@ from clickcross.features.kinds.encoders import Encoder, VocabularyEncoder
 from clickcross.features.kinds.pooled import Pooled
 from clickcross.features.kinds.reader import Reader
 from clickcross.features.parsing.lists import read_lists, shared_items, truncate_lists
-from clickcross.features.parsing.plain_values import plain_id_hashes
+from clickcross.features.parsing.plain_values import plain_id_hashes, plain_id_texts, plain_items
 from clickcross.features.parsing.python_values import ListColumns
 from clickcross.features.parsing.values import Values, as_booleans, canonical_ids, folded
 
@@ -108,13 +108,23 @@ class Id(Pooled):
         texts = reader.texts(self.column or name)
         return texts._replace(distinct=self.canonical(texts.distinct))
 
-    def read_plain(self, columns: ListColumns, names: Sequence[str]) -> np.ndarray | None:
-        if self.fold or self.boolean or not (found := plain_id_hashes(columns.values_of(names))):
+    def read_plain(self, columns: ListColumns, names: Sequence[str]) -> Values | None:
+        values = columns.values_of(names)
+        offsets = weights = None
+        if self.shape == "bag":
+            if self.hadamard or self.weight_separator:
+                return None
+            if not (items := plain_items(values, self.separator or ",", self.max_length)):
+                return None
+            values, offsets = items
+            weights = np.full(len(values), np.nan)
+        if not (spelled := plain_id_texts(values)):
             return None
-        hashes, are_texts = found
-        if are_texts:
+        texts, are_texts = spelled
+        if are_texts and offsets is None:
             columns.texts.update(names)
-        return hashes
+        hashes = plain_id_hashes(texts, len(values), self.fold, self.boolean)
+        return None if hashes is None else Values(hashes, np.arange(len(values)), offsets, weights)
 
     def canonical(self, texts: pa.Array) -> pa.Array:
         """Returns each text as the vocabulary would spell it."""

@@ -5,6 +5,7 @@ Each function returns None where it is in any doubt, and the values then go the 
 
 import string
 from contextlib import suppress
+from math import isnan
 from types import NoneType
 from typing import Any
 
@@ -12,9 +13,11 @@ import numpy as np
 
 from clickcross.common.hashing import hash_bytes
 from clickcross.common.kernels import kernel
+from clickcross.features.parsing.values import TRUTHS
 
 NUMBER_TYPES = {int, float, NoneType}
 ID_TYPES = {str, int, NoneType}
+BOOLEANS = {text.encode(): str(truth).lower().encode() for text, truth in TRUTHS.items()}
 
 # The classes of bytes, as bits. E is no letter here, since it may begin an exponent.
 LETTER, MARK, CONTROL, SPACE, WIDE = (1 << bit for bit in range(5))
@@ -34,21 +37,62 @@ def plain_floats(values: list[Any]) -> np.ndarray | None:
     return None
 
 
-def plain_id_hashes(values: list[Any]) -> tuple[np.ndarray, bool] | None:
-    """Returns the hashes of ids that are in their canonical spelling, and whether all are texts. None is empty."""
+def plain_id_texts(values: list[Any]) -> tuple[str, bool] | None:
+    """Returns the values as `as_text` spells them, with NULs between them; and whether all were texts or None."""
     texts = ["" if value is None else value for value in values]
+    with suppress(TypeError):
+        return "\0".join(texts), True
+    types = set(map(type, values))
+    with suppress(ValueError):
+        if types <= ID_TYPES:
+            return "\0".join(map(str, texts)), False
+        if types <= {*ID_TYPES, bool, float}:
+            return "\0".join(map(_as_id_text, texts)), False
+    return None
+
+
+def _as_id_text(value: str | int | float) -> str:
+    """Raises `ValueError` for a float that is neither whole nor NaN."""
+    if type(value) is not float:
+        return str(value).lower() if type(value) is bool else str(value)
+    if isnan(value):
+        return ""
+    if not value.is_integer() or abs(value) >= 2**63:
+        raise ValueError
+    return str(int(value))
+
+
+def plain_id_hashes(texts: str, count: int, fold: bool = False, boolean: bool = False) -> np.ndarray | None:
+    """Returns the hashes of so many ids from `plain_id_texts`, under the options of the `id` kind."""
     try:
-        try:
-            joined, are_texts = "\0".join(texts), True
-        except TypeError:
-            if not set(map(type, values)) <= ID_TYPES:
-                return None
-            joined, are_texts = "\0".join(map(str, texts)), False
-        data = joined.encode()
-    except ValueError:
+        data = texts.encode()
+    except UnicodeError:
         return None
-    hashes = np.empty(len(values), np.uint64)
-    return (hashes, are_texts) if _hash_canonical(np.frombuffer(data, np.uint8), hashes) else None
+    hashes = np.empty(count, np.uint64)
+    if not _hash_canonical(np.frombuffer(data, np.uint8), hashes) or (fold and not data.isascii()):
+        return None
+    if fold or boolean:
+        ids = (data.lower() if fold else data).split(b"\0")
+        respelled = [BOOLEANS.get(text.lower(), text) for text in ids] if boolean else ids
+        _hash_canonical(np.frombuffer(b"\0".join(respelled), np.uint8), hashes)
+    return hashes
+
+
+def plain_items(lists: list[Any], separator: str, max_length: int) -> tuple[list[Any], np.ndarray] | None:
+    """Returns the items of Python lists or delimited texts, with their offsets. An empty row has the item None."""
+    items: list[Any] = []
+    offsets = [0]
+    for value in lists:
+        if type(value) is str and "[" not in value and "{" not in value:
+            value = value.split(separator)
+        elif value is not None and not (type(value) is list and set(map(type, value)) <= ID_TYPES):
+            return None
+        present = [item for item in value or () if item not in ("", None)]
+        if len(present) > max_length:
+            return None
+        items += present or [None]
+        offsets.append(len(items))
+    return items, np.array(offsets)
 
 
 @kernel
