@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from datetime import datetime
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from safetensors import SafetensorError, safe_open
 
 from clickcross.common.errors import DamagedFile, InputError, reading_stored, require_format
-from clickcross.common.paths import local_copy, write_text
+from clickcross.common.paths import copy_file, files_under, local_copy, write_text
 from clickcross.features.encoding.automatic import Addition
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.files import SPEC_FILE, VOCABULARY_FILE
@@ -153,6 +154,13 @@ class Manifest(BaseModel):
                     is_intact = path.stat().st_size == known.size if quick else Checksum.of(path) == known
             if not is_intact:
                 raise DamagedFile(path, REMEDY)
+
+
+def copy_bundle(source: Path, target: Path, leave_out: str) -> None:
+    """Copies a bundle's files, except drafts and those whose name matches the pattern `leave_out`."""
+    for file in files_under(source):
+        if not (fnmatchcase(file.name, leave_out) or file.name.startswith(".")):
+            copy_file(file, target / str(file.relative_to(source)))
 
 
 def checksums_of(folder: Path) -> dict[str, Checksum]:

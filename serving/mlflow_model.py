@@ -5,8 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clickcross.common.paths import copy_file, files_under
-from clickcross.serving.bundle import Manifest
+from clickcross.serving.bundle import Manifest, copy_bundle
 from clickcross.train.engine.outcome import OPTIMIZER_FILE
 
 if TYPE_CHECKING:
@@ -46,9 +45,7 @@ def save_model(bundle: Path, folder: Path, model: "Model") -> None:
     # Indexes do not have a local version, such as torch's +cpu.
     requirements = [f"{name}=={version(name).partition('+')[0]}" for name in REQUIREMENTS]
     pyfunc.save_model(str(folder), loader_module=__name__, mlflow_model=model, pip_requirements=requirements)
-    for file in files_under(bundle):
-        if file.name != OPTIMIZER_FILE and not file.name.startswith("."):
-            copy_file(file, folder / BUNDLE_FOLDER / str(file.relative_to(bundle)))
+    copy_bundle(bundle, folder / BUNDLE_FOLDER, leave_out=OPTIMIZER_FILE)
     redacted_manifest(bundle).save(folder / BUNDLE_FOLDER)
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from clickcross.common.errors import ClickcrossError
-from clickcross.serving.onnx_network import OUTPUT, import_runtime
+from clickcross.features.encoding.matrices import NetworkInputs
+from clickcross.serving.onnx_network import OUTPUT, import_runtime, named_inputs
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
 from clickcross.train.nn.network import Network
@@ -84,13 +85,15 @@ class _FlatInputs(nn.Module):
 def _random_inputs(fields: Fields, rows: int) -> dict[str, torch.Tensor]:
     rng = np.random.default_rng(rows)
     sizes = [fields.sizes[name] for name in fields.of_shape("id")]
-    inputs: dict[str, np.ndarray] = {"ids": (rng.random((rows, len(sizes))) * sizes).astype(np.int32)}
+    ids = (rng.random((rows, len(sizes))) * sizes).astype(np.int32)
+    numbers = None
     if count := len(fields.of_shape("number")):
         numbers = np.where(rng.random((rows, count)) < 0.2, np.nan, rng.normal(size=(rows, count)))
-        inputs["numbers"] = numbers.astype(np.float32)
-    for index, name in enumerate(fields.of_shape("bag")):
+        numbers = numbers.astype(np.float32)
+    bags = []
+    for name in fields.of_shape("bag"):
         item_rows = np.repeat(np.arange(rows, dtype=np.int32), rng.integers(1, 4, rows))
-        inputs[f"bag{index}_rows"] = item_rows
-        inputs[f"bag{index}_ids"] = rng.integers(fields.sizes[name], size=len(item_rows), dtype=np.int32)
-        inputs[f"bag{index}_weights"] = rng.random(len(item_rows), np.float32)
+        item_ids = rng.integers(fields.sizes[name], size=len(item_rows), dtype=np.int32)
+        bags.append((item_rows, item_ids, rng.random(len(item_rows), np.float32)))
+    inputs = named_inputs(NetworkInputs(ids, numbers, bags))
     return {name: torch.from_numpy(array) for name, array in inputs.items()}

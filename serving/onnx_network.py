@@ -11,12 +11,10 @@ import numpy as np
 from clickcross.common.errors import DamagedFile
 from clickcross.common.paths import children, local_copy
 from clickcross.features.encoding.encoded import Encoded
-from clickcross.features.encoding.matrices import NetworkInputs, network_inputs
+from clickcross.features.encoding.matrices import FORWARD_ROWS, NetworkInputs, network_inputs
 
 ONNX_FILE = "model.onnx"
 OUTPUT = "p_click"
-# More rows at once would push the activations out of the cache.
-FORWARD_ROWS = 1024
 REMEDY = "Copy the export again, or make a new one with `clickcross export`."
 
 

@@ -10,7 +10,7 @@ from clickcross.common.errors import InputError
 from clickcross.common.kernels import kernel
 from clickcross.features.encoding.encoded import Encoded, Field
 from clickcross.features.encoding.encoding import Encoding
-from clickcross.features.encoding.matrices import network_inputs
+from clickcross.features.encoding.matrices import FORWARD_ROWS, network_inputs
 from clickcross.features.encoding.rows import RawRows
 from clickcross.features.ragged import Bag
 from clickcross.train.data.batch import Features, Items
@@ -19,8 +19,6 @@ from clickcross.train.data.fields import Fields
 from clickcross.train.nn.network import Network
 from clickcross.train.settings import ModelSettings
 from clickcross.train.tensor_files import load_tensors
-
-FORWARD_ROWS = 1024
 
 
 class Predictor:
@@ -47,7 +45,7 @@ class Predictor:
 
     def batches(self, raw: RawRows) -> Iterator[Features]:
         """Encodes the rows, and yields them in batches for the network."""
-        for rows in self.encoding.slices_of(raw):
+        for rows in self.encoding.in_slices(raw):
             yield from self.batches_of(self.encoding.encode(rows))
 
     def batches_of(self, encoded: Encoded) -> Iterator[Features]:
@@ -57,7 +55,7 @@ class Predictor:
                 self.fields.layout,
                 torch.from_numpy(ids),
                 None if numbers is None else torch.from_numpy(numbers),
-                tuple(Items(*map(torch.from_numpy, items)) for items in bags) if bags else (),
+                tuple(Items(*map(torch.from_numpy, items)) for items in bags),
             )
 
     def logits_of(self, fields: Mapping[str, Field]) -> torch.Tensor:

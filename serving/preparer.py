@@ -105,7 +105,7 @@ class Preparer(RowSelector):
         Raises:
             InputError: A value cannot be read, or is an id that has lost its spelling.
         """
-        for rows in self.encoding.slices_of(raw):
+        for rows in self.encoding.in_slices(raw):
             yield self._encode_and_check(rows, problems, context)
 
     def _encode_and_check(self, raw: RawRows, problems: Problems, context: RawRows | None = None) -> Encoded:

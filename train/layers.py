@@ -174,11 +174,9 @@ class Deep(nn.Sequential, Freezable):
         super().__init__(Mlp(inputs, hidden, dropout), Logit(hidden[-1]))
 
     def chain(self) -> list[tuple[nn.Linear, bool]] | None:
-        match list(self):
-            case [Mlp() as mlp, Logit() as logit] if list(map(type, self)) == [Mlp, Logit] and (
-                hidden := mlp.chain()
-            ):
-                return [*hidden, (logit, False)]
+        mlp, logit = self if len(self) == 2 else (None, None)
+        if type(mlp) is Mlp and type(logit) is Logit and (hidden := mlp.chain()):
+            return [*hidden, (logit, False)]
         return None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

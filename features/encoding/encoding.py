@@ -111,7 +111,7 @@ class Encoding:
         """
         return self._row_encoder.encode(raw, bucketed, keyed, context)
 
-    def slices_of(self, raw: RawRows) -> Iterator[RawRows]:
+    def in_slices(self, raw: RawRows) -> Iterator[RawRows]:
         """Yields consecutive slices of the rows, each small enough to encode in bounded memory."""
         count = raw.rows
         for rows in self.spec.slices(count):

@@ -13,6 +13,8 @@ from clickcross.features.encoding.encoded import Encoded, Field
 from clickcross.features.ragged import Bag
 
 TILE_ROWS = 64
+# More rows in one forward pass would push the activations out of the cache.
+FORWARD_ROWS = 1024
 
 
 class NetworkInputs(NamedTuple):

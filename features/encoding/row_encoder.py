@@ -197,9 +197,9 @@ class RowEncoder:
             )
 
         plan = _ContextPlan([], frozenset(filter(is_shared, spec.fields)), [])
+        # One lookup for all histories costs less than two.
+        early = plan.shared.difference(spec.histories)
         for group in self._groups:
-            # One lookup for all histories costs less than two.
-            early = plan.shared.difference(spec.histories)
             for groups, is_early in ((plan.shared_groups, True), (plan.other_groups, False)):
                 positions = [index for index, name in enumerate(group.names) if (name in early) == is_early]
                 if positions:

@@ -33,6 +33,11 @@ InCatalog = Annotated[bool, Option("--table", help="The argument names a table i
 Refit = Annotated[bool, Option("--refit", help="Fit the bucket boundaries again.")]
 
 
+def config_or_path(config: Path, overrides: list[str] | None) -> "jobs.Config | Path":
+    """Loads the config only if it has overrides, because a bundle's folder needs no config file."""
+    return jobs.load_config(config, overrides) if overrides else config
+
+
 def config_command(
     group: typer.Typer, format_result: Callable[[Any], str]
 ) -> Callable[[Callable[..., Any]], None]:

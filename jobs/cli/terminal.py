@@ -15,12 +15,13 @@ from clickcross.train.distributed.rank_env import joined_ranks
 
 def execute[Result](
     work: Callable[[], Result], format_result: Callable[[Result], str], as_json: bool
-) -> None:
-    """Runs a command's work, and prints its result as text or JSON."""
+) -> Result:
+    """Runs a command's work, prints its result as text or JSON, and returns it."""
     with exit_on_error(as_json), progress_on_stderr():
         result: Any = work()
     if _is_rank_zero():
         print(json.dumps(asdict(result), default=str, indent=2) if as_json else format_result(result))
+    return result
 
 
 def _is_rank_zero() -> bool:

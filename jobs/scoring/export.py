@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clickcross.common.errors import InputError
-from clickcross.common.paths import atomically, copy_file, files_under, parse_path
+from clickcross.common.paths import atomically, parse_path
 from clickcross.jobs.config.schema import ConfigLike
 from clickcross.jobs.scoring.rows import find_bundle
-from clickcross.serving.bundle import Checksum
+from clickcross.serving.bundle import Checksum, copy_bundle
 from clickcross.serving.onnx_export import write_onnx
 from clickcross.serving.onnx_network import ONNX_FILE, network_files
 from clickcross.serving.scorer import Scorer
@@ -48,9 +48,7 @@ def export(
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out must name a new or empty folder, and {out} is neither.")
     with atomically(out) as draft:
-        for file in files_under(scorer.folder):
-            if file.suffix != ".safetensors" and not file.name.startswith("."):
-                copy_file(file, draft / str(file.relative_to(scorer.folder)))
+        copy_bundle(scorer.folder, draft, leave_out="*.safetensors")
         difference = write_onnx(predictor.network, predictor.fields, draft / ONNX_FILE)
         scorer.manifest.checksums |= {file.name: Checksum.of(file) for file in network_files(draft)}
         # Saved anew, also since a manifest of format 1 may hold secrets, which loading it drops.

@@ -114,7 +114,7 @@ def _permuted(
 
 
 def _encode(encoding: Encoding, raw: RawRows) -> dict[str, Field]:
-    return _concatenate([encoding.encode(raw.sliced(rows)).fields for rows in encoding.spec.slices(raw.rows)])
+    return _concatenate([encoding.encode(rows).fields for rows in encoding.in_slices(raw)])
 
 
 def _concatenate(parts: Sequence[Mapping[str, Field]]) -> dict[str, Field]:

@@ -1,7 +1,6 @@
 """The commands that use a trained model: `score`, `evaluate`, `drift`, `embeddings` and `export`."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -15,6 +14,7 @@ from clickcross.jobs.cli.options import (
     InCatalog,
     Json,
     Overrides,
+    config_or_path,
 )
 from clickcross.jobs.cli.summaries.scoring import (
     format_drift,
@@ -25,9 +25,6 @@ from clickcross.jobs.cli.summaries.scoring import (
 )
 from clickcross.jobs.cli.terminal import execute
 from clickcross.serving.drift.report import DEFAULT_THRESHOLD
-
-if TYPE_CHECKING:
-    from clickcross.jobs.scoring.drift import DriftResult
 
 app = typer.Typer()
 
@@ -53,7 +50,7 @@ def score(
     """Score rows: copy them, in order, with a p_click column."""
     execute(
         lambda: jobs.score(
-            rows, out, model=model, config=_config_or_path(config, overrides), table=table, sql=sql
+            rows, out, model=model, config=config_or_path(config, overrides), table=table, sql=sql
         ),
         format_score,
         as_json,
@@ -77,7 +74,7 @@ def evaluate(
     """Show a model's metrics, with intervals, on labelled rows."""
     execute(
         lambda: jobs.evaluate(
-            rows, by=by or None, model=model, config=_config_or_path(config, overrides), table=table, sql=sql
+            rows, by=by or None, model=model, config=config_or_path(config, overrides), table=table, sql=sql
         ),
         format_evaluation,
         as_json,
@@ -98,16 +95,19 @@ def drift(
     as_json: Json = False,
 ) -> None:
     """Compare rows with those of training. Exit with 3 if a feature is far off."""
-    flagged = []
-
-    def compare() -> "DriftResult":
-        loaded = _config_or_path(config, overrides)
-        result = jobs.drift(rows, threshold=threshold, model=model, config=loaded, table=table, sql=sql)
-        flagged.extend(result.flagged)
-        return result
-
-    execute(compare, format_drift, as_json)
-    if flagged:
+    result = execute(
+        lambda: jobs.drift(
+            rows,
+            threshold=threshold,
+            model=model,
+            config=config_or_path(config, overrides),
+            table=table,
+            sql=sql,
+        ),
+        format_drift,
+        as_json,
+    )
+    if result.flagged:
         raise typer.Exit(NeedsAttention.exit_code)
 
 
@@ -122,7 +122,7 @@ def embeddings(
 ) -> None:
     """Write a feature's values and their vectors."""
     execute(
-        lambda: jobs.embeddings(feature, out, model=model, config=_config_or_path(config, overrides)),
+        lambda: jobs.embeddings(feature, out, model=model, config=config_or_path(config, overrides)),
         format_embeddings,
         as_json,
     )
@@ -138,12 +138,7 @@ def export(
 ) -> None:
     """Write a model's network as ONNX, beside its encoding."""
     execute(
-        lambda: jobs.export(out, model=model, config=_config_or_path(config, overrides)),
+        lambda: jobs.export(out, model=model, config=config_or_path(config, overrides)),
         format_export,
         as_json,
     )
-
-
-def _config_or_path(config: Path, overrides: list[str] | None) -> "jobs.Config | Path":
-    """Loads the config only if it has overrides, because a bundle's folder needs no config file."""
-    return jobs.load_config(config, overrides) if overrides else config

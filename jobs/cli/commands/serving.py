@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from clickcross import jobs
-from clickcross.jobs.cli.options import DEFAULT_CONFIG, Bundle, ConfigFile, Json, Overrides
+from clickcross.jobs.cli.options import DEFAULT_CONFIG, Bundle, ConfigFile, Json, Overrides, config_or_path
 from clickcross.jobs.cli.terminal import exit_on_error, progress_on_stderr
 from clickcross.serving.server import settings as defaults
 
@@ -60,7 +60,7 @@ def serve(
     with exit_on_error(as_json), progress_on_stderr():
         jobs.serve(
             model=model,
-            config=jobs.load_config(config, overrides) if overrides else config,
+            config=config_or_path(config, overrides),
             host=host,
             port=port,
             workers=workers,

@@ -81,9 +81,7 @@ class SearchSample:
                 metadata.append((part.labels, part.weights, part.orders, ordinals))
                 users += [as_ids(user, part.raw.columns[user])] if user else []
                 raw = part.raw._replace(history=history_tables)
-                encoded += [
-                    encoding.encode(raw.sliced(some), spec.features, keyed) for some in spec.slices(raw.rows)
-                ]
+                encoded += [encoding.encode(some, spec.features, keyed) for some in encoding.in_slices(raw)]
         if sum(len(labels) for labels, *_ in metadata) < MIN_ROWS:
             raise TooFewRows
         labels, weights, orders, ordinals = map(np.concatenate, zip(*metadata, strict=True))
