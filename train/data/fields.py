@@ -1,6 +1,6 @@
 """What a network needs to know of the features and crosses, which together are its fields."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -40,6 +40,12 @@ class Fields:
     automatic: Collection[str] = ()
     # The features and crosses whose counts of earlier days are among the dense numbers.
     counted: Collection[str] = ()
+    # The bags whose items are in order of time, each with its side lists, which have an item for each of its own.
+    sequences: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # The sequences that are pooled by target attention. A list's query is the field whose embeddings it shares.
+    attended: Collection[str] = ()
+    # The labels beside the click, each with the label that it follows, if any. That one comes before it.
+    labels: Mapping[str, str | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, owner in self.shared.items():
