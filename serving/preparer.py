@@ -15,8 +15,9 @@ from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import load_history_tables
 from clickcross.features.encoding.matrices import network_inputs
 from clickcross.features.encoding.rows import RawRows
-from clickcross.features.parsing.numbers import require_few_unreadable
+from clickcross.features.encoding.spec import Spec
 from clickcross.features.parsing.python_values import ListColumns, holds_objects
+from clickcross.features.parsing.unreadable import Expected
 from clickcross.serving.bundle import REMEDY, Manifest
 from clickcross.serving.drift.monitor import DriftMonitor, Monitor
 from clickcross.serving.history_features import ServedHistory
@@ -36,10 +37,11 @@ class Problems:
         self.rows = 0
         # For each feature, the number of items dropped from lists that were too long.
         self.truncated: dict[str, int] = {}
-        # For each feature, the number of texts that were not numbers, and the first of them.
+        # For each feature, the number of texts that it could not read, and the first of them.
         self.unreadable: dict[str, tuple[int, str]] = {}
+        self._expected: dict[str, Expected] = {}
 
-    def add(self, encoded: Encoded) -> None:
+    def add(self, encoded: Encoded, spec: Spec) -> None:
         """Adds the problems found in encoding these rows."""
         self.rows += encoded.rows
         for name, values in encoded.truncated.items():
@@ -47,12 +49,15 @@ class Problems:
         for name, texts in encoded.unreadable.items():
             count, example = self.unreadable.get(name, (0, texts[0].as_py()))
             self.unreadable[name] = count + len(texts), example
+            self._expected[name] = spec.features[name].expected
 
     def require_readable(self, where: str) -> None:
-        """Raises `InputError` if so many values are not numbers that a column must be of the wrong kind."""
+        """Raises `InputError` if so many values are unreadable that a column must be of the wrong kind."""
         for name, (count, example) in self.unreadable.items():
             if count > MAX_STRAY_VALUES:
-                require_few_unreadable(count, self.rows, example, f"the feature {name!r} of {where}")
+                self._expected[name].require_few_unreadable(
+                    count, self.rows, example, f"the feature {name!r} of {where}"
+                )
 
 
 class Preparer(RowSelector):
@@ -114,11 +119,12 @@ class Preparer(RowSelector):
         self._typed_ids.require_faithful(raw)
         if context is not None:
             self._typed_ids.require_faithful(context)
-        problems.add(encoded)
+        problems.add(encoded, self.encoding.spec)
         for name, texts in encoded.unreadable.items():
             self._warn_once(
-                "%s has values that are not numbers, such as %r. They count as missing.",
+                "%s has values that are not %s, such as %r. They count as missing.",
                 name,
+                self.encoding.spec.features[name].expected.values,
                 texts[0].as_py(),
             )
         self.monitor.observe(encoded, raw, context)

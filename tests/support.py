@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 from datetime import date, timedelta
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -114,11 +115,16 @@ def fitted(spec, columns, labels=None, times=None):
     """An encoding fitted in memory."""
     spec, raw = Spec.model_validate(spec), raw_of(columns, times)
     clicks = np.zeros(raw.rows, np.int8) if labels is None else np.array(labels, np.int8)
-    counts = {
-        name: drop_unreadable(merged_shards(count_feature(spec, name, raw, clicks)), name)
-        for name in spec.features
-    }
-    return Encoding(spec, {name: feature.fit(counts[name]) for name, feature in spec.features.items()})
+
+    def counts_of(name):
+        counts = merged_shards(count_feature(spec, name, raw, clicks))
+        return drop_unreadable(counts, name, spec.features[name].expected, raw.rows)
+
+    def vocabulary_of(name):
+        sharing = spec.sharing(name)
+        return spec.features[sharing[0]].fit(merged_shards(chain(*map(counts_of, sharing))))
+
+    return Encoding(spec, {name: vocabulary_of(name) for name in spec.features})
 
 
 def encoded(encoding, columns, times=None):

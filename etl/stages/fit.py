@@ -1,6 +1,6 @@
 """The fit stage: merges the window's counts into an encoding, which it stores in the `vocabulary` table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -64,6 +64,7 @@ class FitPlan:
 
 class _TaskInputs(NamedTuple):
     count_files: list[Path]
+    rows: int
     # The rows of the holdout, for features that rank their values by clicks.
     holdout_groups: list[RowGroup]
     holdout_from: int
@@ -198,7 +199,8 @@ def _boundaries(encoding: Encoding, spec: Spec) -> dict[str, pa.Array]:
 
 
 def _fit_vocabularies(warehouse: Warehouse, events: Events, plan: FitPlan) -> dict[str, pa.Array]:
-    inputs = _TaskInputs(list(chain(*warehouse.counts.snapshot().paths(plan.days).values())), [], 0)
+    count_files = list(chain(*warehouse.counts.snapshot().paths(plan.days).values()))
+    inputs = _TaskInputs(count_files, sum(events.days[day].rows for day in plan.days), [], 0)
     if _uses_clicks(plan.spec):
         start = find_split(events, plan.days, plan.holdout, plan.champion_split).holdout
         inputs = inputs._replace(holdout_groups=events.groups_from(plan.days, start), holdout_from=start)
@@ -206,21 +208,38 @@ def _fit_vocabularies(warehouse: Warehouse, events: Events, plan: FitPlan) -> di
     features = counted_features(
         events, plan.spec, [name for name in plan.spec.features if name not in histories]
     )
+    groups = {
+        name: plan.spec.sharing(name) for name, counted in features.items() if not counted.feature.owner
+    }
+    tasks = [[features[name] for name in group] for group in groups.values()]
     with warehouse.scratch() as scratch:
-        paths = run_tasks("Fitting", partial(_fit_task, inputs, scratch), list(features.values()))
-        return {
-            name: read_parquet(path)[0].combine_chunks() for name, path in zip(features, paths, strict=True)
-        }
+        paths = run_tasks("Fitting", partial(_fit_task, inputs, scratch), tasks)
+        fitted = [read_parquet(path)[0].combine_chunks() for path in paths]
+    return {name: values for group, values in zip(groups.values(), fitted, strict=True) for name in group}
 
 
-def _fit_task(inputs: _TaskInputs, scratch: Path, counted: CountedFeature) -> Path:
-    """Writes one feature's vocabulary to a file, since it may be too large to return."""
-    feature = counted.feature
-    parts = counted.read_counts(inputs.count_files)
-    if feature.uses_clicks:
-        holdout = counted.count_in(inputs.holdout_groups, inputs.holdout_from)
-        parts = chain(parts, map(without_clicks, holdout))
-    vocabulary = feature.fit(drop_unreadable(merged_shards(parts), f"the feature {counted.name!r}"))
+def _fit_task(inputs: _TaskInputs, scratch: Path, sharing: list[CountedFeature]) -> Path:
+    """Writes the vocabulary that these features share to a file, since it may be too large to return.
+
+    The first is its owner, whose options apply to the counts of all.
+    """
+    owner = sharing[0].feature
+    # Features that read one column in one way have the same counts.
+    distinct = {counted.key: counted for counted in sharing if counted.feature.counted_as}.values()
+    shards = [_window_counts(inputs, counted, owner.uses_clicks) for counted in distinct]
+    vocabulary = owner.fit(
+        merged_shards(chain.from_iterable(shards)) if len(shards) > 1 else chain.from_iterable(shards)
+    )
     path = scratch / uuid4().hex
     write_parquet(path, pa.table({"value": vocabulary}), use_dictionary=False, compression="none")
     return path
+
+
+def _window_counts(inputs: _TaskInputs, counted: CountedFeature, uses_clicks: bool) -> Iterator[pa.Table]:
+    """Returns a feature's merged counts in shards. With `uses_clicks`, they lack the holdout's clicks."""
+    parts = counted.read_counts(inputs.count_files)
+    if uses_clicks:
+        holdout = counted.count_in(inputs.holdout_groups, inputs.holdout_from)
+        parts = chain(parts, map(without_clicks, holdout))
+    where = f"the feature {counted.name!r}"
+    return drop_unreadable(merged_shards(parts), where, counted.feature.expected, inputs.rows)

@@ -82,6 +82,9 @@ class RowReader:
     def column(self, name: str) -> pa.Array:
         return self.raw.columns[name]
 
+    def columns_of(self, feature: str) -> list[str]:
+        return self._spec.columns_of(feature)
+
     def texts(self, column: str) -> Values:
         array = self.column(column)
         if pa.types.is_nested(array.type):

@@ -11,6 +11,8 @@ from clickcross.common.columns import first_repeat
 from clickcross.common.errors import suggestion
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.settings import Settings, StoredSettings
+from clickcross.features import kinds
+from clickcross.features.encoding.inheritance import with_inherited_options
 from clickcross.features.kinds import KINDS, Feature, History
 from clickcross.features.kinds.base import Shape
 
@@ -57,10 +59,17 @@ class Definitions(Settings):
                     raise ValueError(f"{name!r} uses {member!r}, which is not a feature. {hint}")
                 if name in self.features and (why := self.features[name].member_error(self.features[member])):
                     raise ValueError(f"{name!r} uses {member!r}, which {why}.")
-            if self._width_of(name) > MAX_CROSS_WIDTH:
+        resolved = self.model_copy(update={"features": with_inherited_options(self.features)})
+        for name in self.fields:
+            if resolved._width_of(name) > MAX_CROSS_WIDTH:
                 raise ValueError(
-                    f"{name!r} could have {self._width_of(name):,} combinations in a row, and the limit is "
-                    f"{MAX_CROSS_WIDTH:,}. Lower the max_length of its lists."
+                    f"{name!r} could have {resolved._width_of(name):,} combinations in a row, and the limit is "
+                    f"{MAX_CROSS_WIDTH:,}. Lower the max_length of its lists, or the last of its sequences."
+                )
+        for name in self.sequences:
+            if kinds.Sequence.among(self.features)[name].pooling == "attention" and name not in self.attended:
+                raise ValueError(
+                    f"{name!r} needs a query for attention. Name the candidate's feature, as in shares: item_id."
                 )
         return self
 
@@ -73,6 +82,37 @@ class Definitions(Settings):
     def histories(self) -> dict[str, History]:
         """The history features, by name."""
         return History.among(self.features)
+
+    @property
+    def sequences(self) -> dict[str, list[str]]:
+        """The sequences that are main lists, each with its side lists."""
+        sequences = kinds.Sequence.among(self.features)
+        return {
+            name: [side for side in sequences if sequences[side].beside == name]
+            for name, sequence in sequences.items()
+            if not sequence.beside
+        }
+
+    @property
+    def attended(self) -> list[str]:
+        """The main lists that are pooled by attention, for which they or a side list must share embeddings."""
+        sequences = kinds.Sequence.among(self.features)
+        return [
+            name
+            for name, sides in self.sequences.items()
+            if sequences[name].pooling in ("auto", "attention")
+            and any(sequences[member].owner for member in (name, *sides))
+        ]
+
+    @property
+    def owners(self) -> dict[str, str]:
+        """The features that share another's vocabulary and embeddings, each with that owner."""
+        return {name: feature.owner for name, feature in self.features.items() if feature.owner}
+
+    def sharing(self, feature: str) -> list[str]:
+        """Returns all the features that have this one's vocabulary, its owner first."""
+        owner = self.features[feature].owner or feature
+        return [owner, *(name for name, other in self.features.items() if other.owner == owner)]
 
     @property
     def needs_time(self) -> bool:
@@ -122,6 +162,12 @@ class Spec(Definitions, StoredSettings):
     automatic: list[str] = Field(default_factory=list)
 
     always_stored = "crosses timezone"
+
+    @model_validator(mode="after")
+    def _inherit_options(self) -> Self:
+        """A config keeps its features as they were written, so that a change to an owner still reaches the others."""
+        self.features.update(with_inherited_options(self.features))
+        return self
 
     @classmethod
     def of(cls, definitions: Definitions, timezone: str, null: Sequence[str] = ()) -> "Spec":

@@ -37,7 +37,7 @@ class FeatureGroup:
         self._spec = spec
         self._first = spec.features[names[0]]
         self._is_stackable = self._first.stack_key is not None
-        self._columns = [column for name in names for column in spec.features[name].columns(name)]
+        self._columns = [column for name in names for column in spec.columns_of(name)]
         self._parts = lru_cache(CACHED_PARTS + len(names))(self._make_part)
 
     def select(self, positions: tuple[int, ...]) -> "FeatureGroup":

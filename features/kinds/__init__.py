@@ -6,11 +6,12 @@ from clickcross.features.kinds.encoders import Encoder
 from clickcross.features.kinds.history import History
 from clickcross.features.kinds.ids import Id
 from clickcross.features.kinds.number import Number
+from clickcross.features.kinds.sequence import Sequence
 from clickcross.features.kinds.text import Text
 from clickcross.features.kinds.time_part import Time
 
 KINDS: dict[str, type[Feature]] = {
-    kind.model_fields["type"].default: kind for kind in (Id, Bucket, Number, Text, Time, History)
+    kind.model_fields["type"].default: kind for kind in (Id, Bucket, Number, Text, Time, History, Sequence)
 }
 
-__all__ = ["KINDS", "Bucket", "Encoder", "Feature", "History", "Id", "Number", "Text", "Time"]
+__all__ = ["KINDS", "Bucket", "Encoder", "Feature", "History", "Id", "Number", "Sequence", "Text", "Time"]

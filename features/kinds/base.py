@@ -14,6 +14,7 @@ from clickcross.features.kinds.encoders import Encoder
 from clickcross.features.kinds.reader import Reader
 from clickcross.features.parsing.numbers import Mark
 from clickcross.features.parsing.python_values import ListColumns
+from clickcross.features.parsing.unreadable import NUMBERS, Expected
 from clickcross.features.parsing.values import NO_TEXTS, Values, bytes_of
 
 TAIL_NAME = "(tail)"
@@ -50,6 +51,8 @@ class Feature(StoredSettings, ABC):
     has_boundaries: ClassVar[bool] = False
     # Whether it reads every combination of its members' items, as a cross does.
     combines_members: ClassVar[bool] = False
+    # What its values must be, for messages about those that it cannot read.
+    expected: ClassVar[Expected] = NUMBERS
 
     # What the options imply.
 
@@ -84,6 +87,21 @@ class Feature(StoredSettings, ABC):
         return False
 
     @property
+    def has_items(self) -> bool:
+        """Whether its values are ids or tokens that `inner` and `hadamard` can match with another feature's."""
+        return False
+
+    @property
+    def owner(self) -> str | None:
+        """The feature whose vocabulary and embeddings it shares, if any."""
+        return None
+
+    @property
+    def inherited_options(self) -> dict[str, Sequence[str]]:
+        """The options that it takes from other features, by feature. A spec fills them in."""
+        return {}
+
+    @property
     def stack_key(self) -> Hashable | None:
         """Equal for features of this kind whose columns can be joined end to end and read as one column.
 
@@ -109,7 +127,11 @@ class Feature(StoredSettings, ABC):
 
     def member_error(self, member: "Feature") -> str | None:
         """Returns why it cannot be computed from this feature, or None if it can."""
-        return None if member.shape == "bag" and not member.members({}) else "is not a list or text column"
+        return None if member.has_items else "is not an id, a list or text column, or a sequence"
+
+    def owner_error(self, owner: "Feature") -> str | None:
+        """Returns why it cannot share this feature's vocabulary and embeddings, or None if it can."""
+        return None
 
     # Reading and counting.
 

@@ -17,7 +17,7 @@ from clickcross.features.parsing.lists import shared_items
 from clickcross.features.parsing.numbers import Mark, parse_numbers
 from clickcross.features.parsing.plain_values import plain_floats
 from clickcross.features.parsing.python_values import ListColumns
-from clickcross.features.parsing.values import Values, as_text
+from clickcross.features.parsing.values import Values, as_text, flags_of
 
 SIGNIFICANT_DIGITS = 4
 POWERS = np.array([float(10**power) for power in range(301)])
@@ -163,11 +163,16 @@ def round_significant(numbers: np.ndarray) -> np.ndarray:
 def _inner_product(left: Values, right: Values) -> Values:
     """Returns each row's inner product, which is missing if either side is."""
     rows, _, products = shared_items(left, right)
-    missing = False
-    for side in (left, right):
-        assert side.offsets is not None
-        missing |= side.distinct.is_null().to_numpy(zero_copy_only=False)[side.codes[side.offsets[:-1]]]
-    return Values.of_numbers(np.where(missing, np.nan, np.bincount(rows, products, np.size(missing))))
+    missing = ~(_has_value(left) & _has_value(right))
+    return Values.of_numbers(np.where(missing, np.nan, np.bincount(rows, products, left.rows)))
+
+
+def _has_value(values: Values) -> np.ndarray:
+    """Returns whether each row has a value that is not missing."""
+    present = flags_of(values.distinct.is_valid())[values.codes]
+    if values.offsets is None or not values.rows:
+        return present
+    return np.logical_or.reduceat(present, values.offsets[:-1])
 
 
 def _log_starts(numbers: np.ndarray, buckets: int) -> np.ndarray:

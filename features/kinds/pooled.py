@@ -9,13 +9,15 @@ from clickcross.features import ragged
 from clickcross.features.kinds.base import Feature
 from clickcross.features.parsing.values import Values
 
+MAX_LENGTH = 4096
+
 
 class Pooled(Feature):
     """A feature whose values in a row the model pools into one weighted sum."""
 
     # The source column, if it is not the feature's name.
     column: str | None = None
-    max_length: int = Field(64, ge=1, le=4096)
+    max_length: int = Field(64, ge=1, le=MAX_LENGTH)
     # `auto` uses the weights that a row gives as they are, and averages a row that gives none.
     pooling: Literal["auto", "mean", "sum"] = "auto"
 
@@ -24,6 +26,10 @@ class Pooled(Feature):
     @property
     def width(self) -> int:
         return self.max_length if self.shape == "bag" else 1
+
+    @property
+    def has_items(self) -> bool:
+        return True
 
     def pooling_weights(self, values: Values) -> np.ndarray | None:
         if values.offsets is None or values.weights is None:

@@ -29,6 +29,9 @@ class Reader(Protocol):
     def column(self, name: str) -> pa.Array:
         """Returns a source column as it is."""
 
+    def columns_of(self, feature: str) -> list[str]:
+        """Returns the names of the source columns that a feature reads: its own, and then its members'."""
+
     def texts(self, column: str) -> Values:
         """Returns a column of single values as texts. Raises `InputError` if it holds lists or maps."""
 

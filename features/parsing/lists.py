@@ -54,6 +54,22 @@ def read_lists(
         canonical: Gives each item its one spelling.
         null: The texts that stand for a missing value.
     """
+    items, codes = parse_lists(column, separator, weight_separator, null)
+    texts = canonical(nulled(items.texts, null))
+    weights, unreadable = parse_numbers(items.weights)
+    weighted = items.weights.is_valid().to_numpy(zero_copy_only=False)
+    unreadable = unreadable | np.isinf(weights)
+    uses = np.bincount(codes, minlength=items.owners.max(initial=0) + 1)
+    bad = items.weights.take(np.repeat(np.flatnonzero(unreadable), uses[items.owners[unreadable]]))
+    kept = texts.is_valid().to_numpy(zero_copy_only=False) & (np.isfinite(weights) | ~weighted)
+    weights = np.where(weighted, weights, np.nan)[kept]
+    return truncate_lists(items.owners[kept], texts.filter(kept), weights, codes, max_length, bad)
+
+
+def parse_lists(
+    column: pa.Array, separator: str, weight_separator: str | None, null: Sequence[str]
+) -> tuple[ParsedItems, np.ndarray]:
+    """Returns the items of the column's lists as they are spelled, null ones too; and the number of each row's list."""
     if pa.types.is_nested(column.type):
         column = as_text(column)
     if pa.types.is_map(column.type) and column.type.item_type == pa.string():
@@ -72,16 +88,7 @@ def read_lists(
         distinct_lists = Values.of(column, null)
         items = _parse_texts(distinct_lists.distinct, separator, weight_separator)
         codes = distinct_lists.codes
-
-    texts = canonical(nulled(items.texts, null))
-    weights, unreadable = parse_numbers(items.weights)
-    weighted = items.weights.is_valid().to_numpy(zero_copy_only=False)
-    unreadable = unreadable | np.isinf(weights)
-    uses = np.bincount(codes, minlength=items.owners.max(initial=0) + 1)
-    bad = items.weights.take(np.repeat(np.flatnonzero(unreadable), uses[items.owners[unreadable]]))
-    kept = texts.is_valid().to_numpy(zero_copy_only=False) & (np.isfinite(weights) | ~weighted)
-    weights = np.where(weighted, weights, np.nan)[kept]
-    return truncate_lists(items.owners[kept], texts.filter(kept), weights, codes, max_length, bad)
+    return items, codes
 
 
 def truncate_lists(
@@ -133,6 +140,7 @@ def shared_items(left: Values, right: Values) -> tuple[np.ndarray, pa.Array, np.
 
 def _weights_by_item(values: Values, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Returns a key for each distinct item of each row, from its row and its position in `texts`, and its weight."""
+    values = values.as_lists()
     assert values.offsets is not None and values.weights is not None
     positions = pc.index_in(values.distinct, texts).fill_null(-1).to_numpy()[values.codes]
     present = positions >= 0
@@ -199,11 +207,16 @@ def _unquoted_items(text: str, separator: str) -> list[Any]:
     """Splits a printed list whose items have no quotes, except where PostgreSQL needs them."""
     parts = re.findall(rf'(\s*"(?:[^"\\]|\\.)*"|.*?)(?:{re.escape(separator)}|$)', text[1:-1], re.DOTALL)
     arrow = " -> " if " -> " in text or text[0] == "[" else "="
+    if text[1:-1].strip() and not text[:-1].endswith(separator):
+        # The pattern also matches nothing at the very end.
+        parts.pop()
     items = list[Any]()
     for part in (part.strip() for part in parts):
         if re.fullmatch(r'".*"', part, re.DOTALL):
             items.append(re.sub(r"\\(.)", r"\1", part[1:-1]))
-        elif part not in ("null", "NULL"):
+        elif part in ("null", "NULL"):
+            items.append(None)
+        else:
             items.append(part.split(arrow, 1) if arrow in part else part)
     return items
 

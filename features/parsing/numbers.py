@@ -11,7 +11,6 @@ from clickcross.common.parquet import single_array
 from clickcross.features.parsing.values import NO_TEXT, SPACES, bytes_of, flags_of, narrowed
 
 NO_NUMBER = ["", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]
-MAX_UNREADABLE_SHARE = 0.01
 FLOAT = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 GROUP_MARKS = SPACES + "'\u2019"
 
@@ -107,15 +106,6 @@ def parse_numbers(texts: pa.Array, decimal: Mark | None = None) -> tuple[np.ndar
     numbers = floats_of(plain)
     unreadable = flags_of(numbers.is_null()) & ~says_missing(found.texts)
     return numbers.to_numpy(zero_copy_only=False)[codes], unreadable[codes]
-
-
-def require_few_unreadable(unreadable: int, values: int, example: str, where: str) -> None:
-    """Raises `InputError` if more than `MAX_UNREADABLE_SHARE` of the values were not numbers."""
-    if unreadable > MAX_UNREADABLE_SHARE * values:
-        raise InputError(
-            f"In {where}, {unreadable:,} of {values:,} values are not numbers, such as {example!r}. "
-            "Buckets, numbers and weights need numbers like 1234.5; for categories, use type id."
-        )
 
 
 def _matches(texts: pa.Array, pattern: str) -> np.ndarray:

@@ -78,16 +78,23 @@ def plain_id_hashes(texts: str, count: int, fold: bool = False, boolean: bool = 
     return hashes
 
 
+def plain_list(value: Any, separator: str) -> list[Any] | None:
+    """Returns the items of a Python list of ids or a delimited text. None and the empty text have none."""
+    if type(value) is str and "[" not in value and "{" not in value:
+        return value.split(separator) if value else []
+    if type(value) is list and set(map(type, value)) <= ID_TYPES:
+        return value
+    return [] if value is None else None
+
+
 def plain_items(lists: list[Any], separator: str, max_length: int) -> tuple[list[Any], np.ndarray] | None:
     """Returns the items of Python lists or delimited texts, with their offsets. An empty row has the item None."""
     items: list[Any] = []
     offsets = [0]
     for value in lists:
-        if type(value) is str and "[" not in value and "{" not in value:
-            value = value.split(separator)
-        elif value is not None and not (type(value) is list and set(map(type, value)) <= ID_TYPES):
+        if (listed := plain_list(value, separator)) is None:
             return None
-        present = [item for item in value or () if item not in ("", None)]
+        present = [item for item in listed if item not in ("", None)]
         if len(present) > max_length:
             return None
         items += present or [None]

@@ -43,7 +43,7 @@ class Values(NamedTuple):
     # Set if rows hold several items. An empty row holds one item, which is missing.
     offsets: np.ndarray | None = None
     weights: np.ndarray | None = None
-    # Each occurrence of a text that should have been a number.
+    # Each occurrence of a text that the feature cannot read, such as one that should have been a number.
     unreadable: pa.Array = NO_TEXTS
     # The number of items dropped from lists longer than `max_length`.
     truncated: int = 0
@@ -69,6 +69,16 @@ class Values(NamedTuple):
         buffer = pa.py_buffer(np.ascontiguousarray(numbers, np.float64))
         distinct = pa.Array.from_buffers(pa.float64(), len(numbers), [None, buffer])
         return cls(distinct, np.arange(len(numbers)), unreadable=unreadable)
+
+    @property
+    def rows(self) -> int:
+        return len(self.codes) if self.offsets is None else len(self.offsets) - 1
+
+    def as_lists(self) -> "Values":
+        """Returns single values as lists of one item each, and lists as they are."""
+        if self.offsets is not None:
+            return self
+        return self._replace(offsets=np.arange(len(self.codes) + 1), weights=np.full(len(self.codes), np.nan))
 
 
 def as_json(value: object) -> str:

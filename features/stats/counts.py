@@ -12,13 +12,13 @@ from clickcross.features.aggregation import sum_in_shards
 from clickcross.features.encoding.rows import RawRows, RowReader
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds.base import COARSE_BINS, Feature
-from clickcross.features.parsing.numbers import require_few_unreadable
 from clickcross.features.parsing.python_values import column_of
+from clickcross.features.parsing.unreadable import NUMBERS, Expected
 from clickcross.features.parsing.values import Values
 from clickcross.features.stats.day_health import ColumnSummary
 
 COUNT_SCHEMA = pa.schema([("value", pa.string()), ("impressions", pa.int64()), ("clicks", pa.int64())])
-# Text that should have been a number is also counted under this prefix.
+# Text that a feature cannot read is also counted under this prefix.
 UNREADABLE = "\0"
 
 
@@ -47,8 +47,10 @@ def count_values(values: Values, labels: np.ndarray) -> pa.Table:
     )
 
 
-def drop_unreadable(shards: Iterable[pa.Table], where: str | None = None) -> Iterator[pa.Table]:
-    """Yields the counts without their unreadable texts.
+def drop_unreadable(
+    shards: Iterable[pa.Table], where: str | None = None, expected: Expected = NUMBERS, rows: int = 0
+) -> Iterator[pa.Table]:
+    """Yields the counts without their unreadable texts. `rows` is the number of rows that were counted.
 
     Raises:
         InputError: At the end, if `where` names the counts and too many of the values were unreadable.
@@ -65,7 +67,9 @@ def drop_unreadable(shards: Iterable[pa.Table], where: str | None = None) -> Ite
         values += pc.sum(counts["impressions"], min_count=0).as_py()
         yield counts
     if where:
-        require_few_unreadable(unreadable, values, commonest[1], where)
+        expected.require_few_unreadable(
+            unreadable, rows if expected.is_whole_cell else values, commonest[1], where
+        )
 
 
 def merge_counts(parts: Iterable[pa.Table]) -> pa.Table:

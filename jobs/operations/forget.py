@@ -147,15 +147,15 @@ class _Erasure:
         """Returns the ids of the values to erase, for each feature that has any."""
         spec = encoding.spec
         forgotten, column = self.search
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for name, vocabulary in encoding.vocabularies.items():
             erased = np.zeros(len(vocabulary), bool)
             if (values := self.exclusive.get(spec.definition_of(name))) is not None:
                 erased |= np.asarray(pc.is_in(vocabulary, values))
             if name in _id_features_of(spec, column):
                 erased |= forgotten.holds(column, vocabulary)
-            if erased.any():
-                found[name] = np.flatnonzero(erased)
+            for sharer in spec.sharing(name) if erased.any() else ():
+                found[sharer] = np.union1d(found.get(sharer, np.empty(0, int)), np.flatnonzero(erased))
         return found
 
     def erase_from(self, bundle: Path) -> bool:

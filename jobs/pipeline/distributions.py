@@ -16,8 +16,8 @@ from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds import Feature
+from clickcross.features.kinds.categorical import Categorical
 from clickcross.features.kinds.id_vocabulary import LONG_TAIL_MIN_COUNT
-from clickcross.features.kinds.ids import Id
 from clickcross.features.stats.distributions import Distribution, distribution_of, first_items, scales_of
 
 SAMPLED_DAYS = 3
@@ -123,7 +123,7 @@ def _known_shares(
 
 def _min_count(feature: Feature, kept: int, has_tail: bool) -> int:
     """Returns the impressions that a value needed to be kept. Under `auto`, a tail shows which minimum applied."""
-    if not isinstance(feature, Id):
+    if not isinstance(feature, Categorical):
         return 1
     if feature.min_count != "auto":
         return feature.min_count

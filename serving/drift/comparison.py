@@ -167,7 +167,8 @@ class Comparison:
             return f"{name} is {kind} in {live[kind]:.0%} of {rows}{against}"
 
         if finding.kind == MISSING and live.get("unreadable", 0) > live["missing"] / 2:
-            return f"{share('unreadable')}. {values} are not numbers."
+            needed = self._encoding.spec.features[name].expected.values
+            return f"{share('unreadable')}. {values} are not {needed}."
         if finding.kind == MISSING:
             return f"{share('missing')}. Its column may be renamed or empty."
         if finding.kind == UNSEEN and scale == "vocabulary":

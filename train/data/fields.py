@@ -69,11 +69,14 @@ class Fields:
             spec.shapes,
             list(spec.crosses),
             encoding.tokens,
+            spec.owners,
             dense=list(dense),
             bucketed=[
                 name for name, kind in spec.features.items() if kind.has_boundaries and kind.shape == "id"
             ],
             automatic=spec.automatic,
+            sequences=spec.sequences,
+            attended=spec.attended,
             counted={
                 history.of
                 for history in dense.values()

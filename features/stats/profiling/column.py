@@ -5,8 +5,9 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickcross.features.parsing.numbers import MAX_UNREADABLE_SHARE, Spellings, floats_of, says_missing
+from clickcross.features.parsing.numbers import Spellings, floats_of, says_missing
 from clickcross.features.parsing.python_values import column_of
+from clickcross.features.parsing.unreadable import MAX_UNREADABLE_SHARE
 from clickcross.features.parsing.values import Values, as_json, canonical_ids, flags_of
 from clickcross.features.stats.counts import count_values, merge_counts
 from clickcross.features.stats.profiling.counts import ValueCounts

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from clickcross.common.errors import InputError
 from clickcross.features.parsing.lists import read_lists
-from clickcross.features.parsing.numbers import MAX_UNREADABLE_SHARE
+from clickcross.features.parsing.unreadable import MAX_UNREADABLE_SHARE
 from clickcross.features.parsing.values import texts_of
 from clickcross.features.ragged import rows_of
 from clickcross.features.stats.profiling.counts import FEW_VALUES, ValueCounts, matching
