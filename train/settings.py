@@ -20,7 +20,7 @@ from pydantic import (
 from clickcross.common.errors import InputError, suggestion
 from clickcross.common.settings import Days, Duration, Settings, StoredSettings, as_timedelta
 from clickcross.train import models
-from clickcross.train.options import SHARED_OPTIONS, EmbeddedFields, ModelOptions
+from clickcross.train.options import SHARED_OPTIONS, EmbeddedFields, LayerWidth, ModelOptions
 
 HOW_TO_GET_HOROVOD = "Build it with `clickcross install horovod`, or use `--backend torch`."
 
@@ -64,6 +64,10 @@ class ModelSettings(*options_classes(models.FILES), ModelOptions):  # type: igno
     ranks: bool = False
     # This many copies of the model share the linear part. Each learns on its own, and their logits are averaged.
     ensemble: int = Field(1, ge=1, le=32)
+    # How further labels are predicted: the kind of heads, the layers of each label's tower, and MMoE's experts.
+    heads: Literal["auto", "shared_bottom", "mmoe", "esmm"] = "auto"
+    head_hidden: list[LayerWidth] = Field([32], min_length=1)
+    head_experts: int = Field(4, ge=2, le=64)
 
     always_stored = (
         "name embedding_dim hidden cross_layers rank experts structure cin_layers order field_dim "

@@ -10,6 +10,8 @@ PATIENCE = 2
 SLOW_START_PATIENCE = 6
 # A cooldown that raises the validation logloss by no more than this share does no harm.
 HARMLESS_RISE = 0.001
+# Further labels choose among the epochs whose click logloss is within this share of the best.
+CLICK_TOLERANCE = 0.0005
 
 
 def epoch_limit(rows: int, kept_share: float) -> int:
@@ -17,9 +19,20 @@ def epoch_limit(rows: int, kept_share: float) -> int:
     return min(MAX_EPOCHS, max(1, int(ROW_BUDGET / rows / kept_share)))
 
 
-def has_improved(losses: Sequence[float], best_epoch: int) -> bool:
-    """Whether the last epoch is the best so far."""
-    return len(losses) == 1 or losses[-1] < losses[best_epoch]
+def has_improved(losses: Sequence[float], best_epoch: int, entropies: Sequence[float] = ()) -> bool:
+    """Whether the last epoch is the best so far.
+
+    Args:
+        losses: The click's logloss in each epoch.
+        entropies: With further labels, the sum of all labels' normalized entropies, in which a rare label counts
+            as much as a common one.
+    """
+    if len(losses) == 1:
+        return True
+    if not entropies:
+        return losses[-1] < losses[best_epoch]
+    limit = min(losses) * (1 + CLICK_TOLERANCE)
+    return losses[-1] <= limit and (losses[best_epoch] > limit or entropies[-1] < entropies[best_epoch])
 
 
 def is_out_of_patience(losses: Sequence[float], best_epoch: int, patience: int) -> bool:

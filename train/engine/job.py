@@ -1,8 +1,8 @@
 """What each rank does in a run: train with early stopping, save the weights for the gate, then learn the holdout."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import count, islice
 from math import ceil, isfinite, log
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from clickcross.common import progress
+from clickcross.common.columns import LABEL
 from clickcross.common.errors import ClickcrossError, NeedsAttention
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.settings import as_timedelta
@@ -23,10 +24,12 @@ from clickcross.train.data.stream import Stream, StreamOptions
 from clickcross.train.distributed.collectives import ProcessGroup
 from clickcross.train.engine import checkpoint, early_stopping
 from clickcross.train.engine.checkpoint import Position
+from clickcross.train.engine.label_statistics import LabelPriors, metric_key
 from clickcross.train.engine.outcome import OPTIMIZER_FILE, WEIGHTS_FILE, Outcome
 from clickcross.train.engine.trainer import OptimizerSettings, Trainer
 from clickcross.train.engine.warm_start import WarmStart
 from clickcross.train.evaluation.metrics import Metrics
+from clickcross.train.nn.labels import CLICK
 from clickcross.train.nn.network import Network
 from clickcross.train.optim.priors import Priors, fit_main_effects
 from clickcross.train.search.interactions import interacting_fields
@@ -75,6 +78,8 @@ class TrainJob:
     # The folder for the checkpoint and the weights.
     out: Path
     learn_holdout: bool = True
+    # Each further label's column in the `features` table, which holds 1, 0, or -1 where a row does not say.
+    label_columns: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def stream_options(self) -> StreamOptions:
@@ -85,6 +90,7 @@ class TrainJob:
             self.mean_weight,
             self.settings.negative_rate,
             self.kept_share,
+            {CLICK: LABEL, **self.label_columns},
         )
 
     @property
@@ -207,6 +213,12 @@ class JobRunner:
     def _validation_losses(self) -> list[float]:
         return [metrics["logloss"] or 0.0 for metrics in self._position.curve]
 
+    @property
+    def _validation_entropies(self) -> list[float]:
+        """Each epoch's sum of normalized entropies over the labels that have one; empty without further labels."""
+        keys = [metric_key("normalized_entropy", name) for name in (CLICK, *self._job.fields.labels)]
+        return [sum(metrics[key] or 0.0 for key in keys) for metrics in self._position.curve if len(keys) > 1]
+
     def _train_an_epoch(self) -> None:
         """Trains and validates one epoch. After the last one, it restores the best."""
         job = self._job
@@ -219,7 +231,9 @@ class JobRunner:
             raise _diverged()
         stops_early = job.settings.epochs == "auto"
         is_last = epoch + 1 == job.max_epochs
-        if not stops_early or early_stopping.has_improved(losses, position.best_epoch):
+        if not stops_early or early_stopping.has_improved(
+            losses, position.best_epoch, self._validation_entropies
+        ):
             position.best_epoch = epoch
             self._best_state = {}
             if stops_early and job.max_epochs > 1:
@@ -243,8 +257,8 @@ class JobRunner:
 
     def _validate(self) -> Metrics:
         job = self._job
-        unsampled = StreamOptions(
-            job.fields, job.columns, EVALUATION_BATCH * self._group.size, job.mean_weight
+        unsampled = job.stream_options._replace(
+            batch_size=EVALUATION_BATCH * self._group.size, negative_rate=1, kept_share=1
         )
         return self._trainer.evaluate(self._stream(job.validation, unsampled, (0,)))
 
@@ -333,9 +347,12 @@ class JobRunner:
         fields = job.fields
         dense = self._trainer.network.dense
         estimates = torch.zeros(2, len(fields.sizes), device=self._trainer.device)
+        label_priors = LabelPriors.zeros(self._trainer.network)
         if self._group.rank == 0:
             rows = max(PRIOR_SAMPLE_ROWS, PRIOR_SAMPLE_VALUES // len(fields.sizes))
-            batches = list(self._sample(job.train, rows, ProcessGroup())[0])
+            sample, negative_rate = self._sample(job.train, rows, ProcessGroup())
+            batches = list(sample)
+            label_priors.estimate(self._trainer.network, fields, batches, negative_rate)
             fit, linear = fit_main_effects(batches, fields.dense, fields.counted)
             embedded = [name for name in fields.of_shape("id") if name in self._trainer.network.deep.names]
             ids = {name: torch.cat([batch.features[name] for batch in batches]).numpy() for name in embedded}
@@ -346,8 +363,9 @@ class JobRunner:
             )
         else:
             dense.stds.zero_()
-        for shared in filter(len, (estimates, dense.means, dense.stds)):
+        for shared in filter(torch.numel, (estimates, dense.means, dense.stds, *label_priors)):
             self._group.all_reduce(shared)
+        self._trainer.set_label_priors(label_priors)
         return Priors(*(dict(zip(fields.sizes, row, strict=True)) for row in estimates.tolist()))
 
     def _recalibrate(self, *learned: Selection) -> None:

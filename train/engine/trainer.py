@@ -1,6 +1,6 @@
 """The training loop. It takes any batches, and knows nothing of files or Spark."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import repeat
 from math import log
 from typing import NamedTuple
@@ -11,8 +11,11 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from clickcross.train.backends import backend_for
 from clickcross.train.data.batch import Batch
 from clickcross.train.distributed.collectives import ProcessGroup
+from clickcross.train.engine.label_losses import further_loss
+from clickcross.train.engine.label_statistics import LabelPriors, calibration_shifts, label_metrics
 from clickcross.train.evaluation.metrics import Metrics, StreamingMetrics
 from clickcross.train.nn.network import Network
+from clickcross.train.nn.pair_weights import PairWeights
 from clickcross.train.optim.dense_adam import AdamWithEma
 from clickcross.train.optim.priors import (
     MAX_BESIDE_COUNTS,
@@ -51,7 +54,7 @@ class OptimizerSettings(NamedTuple):
 
 
 class Trainer:
-    """Trains a network on the batches' first label.
+    """Trains a network on the batches' first label, and on the further labels that it has.
 
     Every rank must take the same number of steps, and a rank's batch may be empty. The loss is summed, not averaged,
     so each row counts the same however the rows fall across ranks.
@@ -74,7 +77,8 @@ class Trainer:
         self._backend.prepare_for_training()
         # Down-sampling raises the log odds by this much. Adding it in the loss keeps the network calibrated.
         self._logit_offset = -log(negative_rate)
-        self.table_optimizers = {name: self._table_optimizer(name, settings) for name in network.tables}
+        self._negative_rate = negative_rate
+        self.table_optimizers = {name: self._table_optimizer(name, settings) for name in network.all_tables}
         trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self._dense_optimizer = AdamWithEma(trainable, settings.dense_learning_rate)
         prunable = {id(layer.weight) for layer in network.model.optional_inputs()}
@@ -88,11 +92,11 @@ class Trainer:
         self.step_runner = self._backend.step_runner(is_static=network.is_static and self.group.size == 1)
 
     def _table_optimizer(self, name: str, settings: OptimizerSettings) -> RowAdagrad:
-        if name == "pairs" and (pairs := self.network.pairs):
-            optimizer = self._backend.table_optimizer(pairs.weight, settings.wide, [0])
-            optimizer.prior_stds.fill_(PAIRS_PRIOR_STD / max(pairs.pair_count, 1) ** 0.5)
+        table = self.network.all_tables[name]
+        if isinstance(table, PairWeights):
+            optimizer = self._backend.table_optimizer(table.weight, settings.wide, [0])
+            optimizer.prior_stds.fill_(PAIRS_PRIOR_STD / max(table.pair_count, 1) ** 0.5)
             return optimizer
-        table = self.network.tables[name]
         defaults = self.network.model.embedding_defaults
         deep = AdagradSettings(
             settings.deep.learning_rate * defaults.learning_rate_factor, settings.deep.l2 * defaults.l2_factor
@@ -143,6 +147,16 @@ class Trainer:
                     min(prior_std, MAX_BESIDE_COUNTS) if is_beside_counts else prior_std
                 )
                 deep.weight[rows].mul_(max(support, 0.1))
+
+    @torch.no_grad()
+    def set_label_priors(self, priors: LabelPriors) -> None:
+        """Sets each further label's bias, the scale of its head, and its fields' prior stds, before the first step."""
+        if labels := self.network.labels:
+            labels.biases.copy_(priors.biases)
+            labels.head_scales[1:] = priors.head_scales
+            for name, prior_stds in zip(labels.table_names.get("wide", ()), priors.linear, strict=False):
+                self.table_optimizers[name].prior_stds.copy_(prior_stds)
+            self._dense_optimizer.reset_ema()
 
     @torch.no_grad()
     def _hide(self, field: int) -> None:
@@ -198,15 +212,19 @@ class Trainer:
     def _backward(self, batch: Batch) -> list[torch.Tensor]:
         """Adds each table's gradients to its optimizer, and returns those of the dense weights."""
         features = batch.features
-        tables = self.network.tables
+        labels = self.network.labels
+        tables = self.network.all_tables
         rows = {name: table.rows_of(features) for name, table in tables.items()}
         vectors = {name: self.table_optimizers[name].lookup(rows[name]).requires_grad_() for name in tables}
         embedded = {name: table.embed(vectors[name], features) for name, table in tables.items()}
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-            logits = self.network.logits(embedded, features)
+            conditional = self.network.conditional_logits(features, embedded) if labels else None
+            logits = self.network.logits(embedded, features) if conditional is None else conditional[..., 0]
         loss = binary_cross_entropy_with_logits(
             logits + self._logit_offset, batch.clicks.expand_as(logits), batch.weights, reduction="sum"
         )
+        if labels and conditional is not None:
+            loss = loss + further_loss(labels, conditional, batch, self._negative_rate)
         inputs = [*vectors.values(), *self._dense_optimizer.parameters]
         grads = torch.autograd.grad(loss, inputs, materialize_grads=True)
         for name, grad in zip(tables, grads, strict=False):
@@ -225,22 +243,36 @@ class Trainer:
         parts = flat.split([grad.numel() for grad in dense_grads])
         return [part.view(grad.shape) for part, grad in zip(parts, dense_grads, strict=True)]
 
+    @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
-        """Returns the metrics over all ranks' batches, computed in fp32."""
+        """Returns the metrics over all ranks' batches, computed in fp32. A further label's end in `_NAME`."""
+        if self.network.labels:
+            return label_metrics(self.network, self._evaluated(batches), self.group)
         return self._streaming_metrics(batches).result(self.group)
 
     @torch.no_grad()
     def recalibrate(self, batches: Iterable[Batch], negative_rate: float) -> None:
-        """Moves the bias toward where these rows' predicted clicks equal their real ones."""
-        shift, clicks = self._streaming_metrics(batches).calibration_shift(self.group, negative_rate)
-        self.network.bias.add_(shift * clicks / (clicks + HALF_TRUST_CLICKS))
+        """Moves each label's bias toward where these rows' predicted positives equal their real ones."""
+        if labels := self.network.labels:
+            shifts, positives = calibration_shifts(
+                self.network, self._evaluated(batches), self.group, negative_rate
+            )
+            shifts *= positives / (positives + HALF_TRUST_CLICKS)
+            self.network.bias.add_(shifts[0])
+            labels.biases.add_(shifts[1:])
+        else:
+            shift, clicks = self._streaming_metrics(batches).calibration_shift(self.group, negative_rate)
+            self.network.bias.add_(shift * clicks / (clicks + HALF_TRUST_CLICKS))
         self._dense_optimizer.reset_ema()
 
-    @torch.no_grad()
     def _streaming_metrics(self, batches: Iterable[Batch]) -> StreamingMetrics:
         metrics = StreamingMetrics(self.device)
+        for batch in self._evaluated(batches):
+            metrics.add(self.network(batch.features), batch.clicks, batch.weights)
+        return metrics
+
+    def _evaluated(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Puts the network in evaluation mode, and yields the batches as it takes them."""
         self.network.eval()
         for batch in self._backend.to_device(batches, self.device):
-            for micro_batch in self._micro_batches(batch):
-                metrics.add(self.network(micro_batch.features), micro_batch.clicks, micro_batch.weights)
-        return metrics
+            yield from self._micro_batches(batch)

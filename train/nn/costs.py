@@ -20,7 +20,7 @@ def count_parameters(network: Network) -> int:
 def parameters_by_field(network: Network) -> Counter[str]:
     """Returns each field's own weights in the tables. Layers and hashed pairs belong to no one field."""
     counts = Counter[str]()
-    for table in network.tables.values():
+    for table in network.all_tables.values():
         if not isinstance(table, PairWeights):
             for name, rows in getattr(table, "owner_rows", {}).items():
                 counts[name] += table.weight[rows].numel()

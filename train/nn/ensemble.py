@@ -7,6 +7,7 @@ from torch import nn
 
 from clickcross.train.layers import Crossing, Jagged
 from clickcross.train.nn.dense_inputs import append_packed
+from clickcross.train.nn.heads import ModelWithHeads
 
 
 class Ensemble(nn.Module):
@@ -16,7 +17,7 @@ class Ensemble(nn.Module):
     would be a single wider model, whose errors do not average out.
     """
 
-    def __init__(self, members: Sequence[Crossing]) -> None:
+    def __init__(self, members: Sequence[Crossing | ModelWithHeads]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
         self._optional_inputs = [layer for member in members for layer in member.optional_inputs()]
@@ -27,22 +28,33 @@ class Ensemble(nn.Module):
         return self._optional_inputs
 
     def forward(
-        self, pooled: torch.Tensor, unpooled: Mapping[str, Jagged], dense: torch.Tensor | None
+        self,
+        pooled: torch.Tensor,
+        unpooled: Mapping[str, Jagged],
+        dense: torch.Tensor | None,
+        all_labels: bool = False,
     ) -> torch.Tensor:
         count = len(self.members)
         slices = {name: items.values.chunk(count, 1) for name, items in unpooled.items()}
         logits = []
         for index, (member, own) in enumerate(zip(self.members, pooled.chunk(count, 2), strict=True)):
             lists = {name: items._replace(values=slices[name][index]) for name, items in unpooled.items()}
-            logits.append(call_model(member, own.contiguous() if dense is None else own, lists, dense))
+            logits.append(
+                call_model(member, own.contiguous() if dense is None else own, lists, dense, all_labels)
+            )
         return torch.stack(logits) if self.training else torch.stack(logits).mean(0)
 
 
 def call_model(
-    model: nn.Module, pooled: torch.Tensor, unpooled: Mapping[str, Jagged], dense: torch.Tensor | None
+    model: nn.Module,
+    pooled: torch.Tensor,
+    unpooled: Mapping[str, Jagged],
+    dense: torch.Tensor | None,
+    all_labels: bool = False,
 ) -> torch.Tensor:
-    """Returns the logits of a `Crossing` or an `Ensemble`."""
+    """Returns the logits of a `Crossing` or an `Ensemble`. With `all_labels`, they have a last axis of labels."""
     if isinstance(model, Ensemble):
-        return model(pooled, unpooled, dense)
+        return model(pooled, unpooled, dense, all_labels)
     embedded = pooled if dense is None else append_packed(pooled, dense)
-    return model(embedded, unpooled) if unpooled else model(embedded)
+    forward = model.all_labels if all_labels and isinstance(model, ModelWithHeads) else model
+    return forward(embedded, unpooled) if unpooled else forward(embedded)

@@ -18,6 +18,8 @@ from clickcross.train.layers import freeze_layers
 from clickcross.train.nn.dense_inputs import DenseInputs, packed_fields
 from clickcross.train.nn.embedding import Embedded, EmbeddingTable
 from clickcross.train.nn.ensemble import Ensemble, call_model
+from clickcross.train.nn.heads import ModelWithHeads
+from clickcross.train.nn.labels import FurtherLabels
 from clickcross.train.nn.memory import table_bytes
 from clickcross.train.nn.model_loader import build_model, model_class, model_options
 from clickcross.train.nn.pair_weights import PairWeights
@@ -90,11 +92,12 @@ class EmbeddingLayout(NamedTuple):
 def bytes_by_field(fields: Fields, settings: ModelSettings) -> Counter[str]:
     """Returns the memory that each field takes in the tables."""
     plan = EmbeddingLayout.of(fields, settings)
-    needs = Counter({name: table_bytes(fields.sizes[name], 1) for name in plan.wide})
+    labels = 1 + len(fields.labels)
+    needs = Counter({name: labels * table_bytes(fields.sizes[name], 1) for name in plan.wide})
     for name in plan.deep_owners(fields):
         needs[name] += table_bytes(fields.sizes[name], plan.members * plan.embedding_width)
     if plan.pair_buckets:
-        needs["the pairs"] += table_bytes(plan.pair_buckets, 1)
+        needs["the pairs"] += labels * table_bytes(plan.pair_buckets, 1)
     return needs
 
 
@@ -105,6 +108,7 @@ class Network(nn.Module):
     effect in a list of past clicks.
 
     Attributes:
+        labels: The further labels' linear parts, or None if the click is the only label.
         is_static: Whether a step depends on its batch's shape alone, and padding cannot change its result.
     """
 
@@ -121,28 +125,69 @@ class Network(nn.Module):
         self.dense = DenseInputs(fields, plan.dense, plan.ranked)
         dense_fields = packed_fields(len(self.dense.names), plan.embedding_width)
         members = [build_model(settings, self.deep.pooled_names, dense_fields) for _ in range(plan.members)]
-        self.model = Ensemble(members) if len(members) > 1 else members[0]
+        self.labels = (
+            FurtherLabels(fields, self._linear_tables, settings.heads == "esmm") if fields.labels else None
+        )
+        inputs = (len(self.deep.pooled_names) + dense_fields) * plan.embedding_width
+        crossings = [
+            ModelWithHeads(member, inputs, 1 + len(fields.labels), settings) if self.labels else member
+            for member in members
+        ]
+        self.model = Ensemble(crossings) if len(crossings) > 1 else crossings[0]
         # A user's model may do anything.
         is_built_in = settings.name in models.NAMES
         self.is_static = is_built_in and not plan.unpooled and (not self.pairs or self.pairs.has_static_shape)
 
     @property
     def tables(self) -> dict[str, EmbeddingTable]:
-        """The tables that have any fields, by name."""
+        """The click's tables that have any fields, by name."""
         tables = {"wide": self.wide, "deep": self.deep, "pairs": self.pairs}
         return {name: table for name, table in tables.items() if table and table.names}
 
     @property
+    def _linear_tables(self) -> dict[str, EmbeddingTable]:
+        return {name: table for name, table in self.tables.items() if name in ("wide", "pairs")}
+
+    @property
+    def all_tables(self) -> dict[str, EmbeddingTable]:
+        """The click's tables and then the further labels', by their path in the network."""
+        return self.tables | self.labels.tables if self.labels else self.tables
+
+    @property
     def table_fields(self) -> dict[str, list[str]]:
-        """The fields that own rows in the wide and the deep table, in the order of their rows."""
-        return {"wide": list(self.wide.owner_rows), "deep": list(self.deep.owner_rows)}
+        """The fields that own rows in each wide table and the deep one, in the order of their rows."""
+        tables = {"wide": self.wide, "deep": self.deep} | self.all_tables
+        return {
+            name: list(table.owner_rows)
+            for name, table in tables.items()
+            if not isinstance(table, PairWeights)
+        }
 
     def forward(self, features: Features) -> torch.Tensor:
-        embedded = {
-            name: table.embed(plain_lookup(table.weight, table.rows_of(features)), features)
-            for name, table in self.tables.items()
-        }
-        return self.logits(embedded, features)
+        return self.logits(_look_up(self.tables, features), features)
+
+    def label_logits(self, features: Features) -> torch.Tensor:
+        """Returns [rows, labels], the click first: the logit of each label's probability among all impressions."""
+        if not self.labels:
+            return self(features)[:, None]
+        return self.labels.unconditional(self.conditional_logits(features))
+
+    def label_probabilities(self, features: Features) -> torch.Tensor:
+        """Returns the sigmoids of `label_logits`, in a form that keeps each below its parent's in any runtime."""
+        logits = self.label_logits(features)
+        return self.labels.probabilities(logits) if self.labels else logits.sigmoid()
+
+    def conditional_logits(
+        self, features: Features, embedded: Mapping[str, Embedded] | None = None
+    ) -> torch.Tensor:
+        """Returns [rows, labels]: each label's logit where its parent is 1, if the network has further labels.
+
+        `embedded` has what each of `all_tables` returned from `embed`. By default they are looked up.
+        """
+        assert self.labels
+        embedded = embedded or _look_up(self.all_tables, features)
+        heads = self._model_logits(embedded.get("deep"), features, None, all_labels=True)
+        return self.labels.conditional_logits(heads, self.bias, embedded)
 
     def logits(
         self, embedded: Mapping[str, Embedded], features: Features, dense: torch.Tensor | None = None
@@ -155,12 +200,12 @@ class Network(nn.Module):
         return logits
 
     def _model_logits(
-        self, deep: Embedded | None, features: Features, dense: torch.Tensor | None
+        self, deep: Embedded | None, features: Features, dense: torch.Tensor | None, all_labels: bool = False
     ) -> torch.Tensor:
         pooled, unpooled = deep or (features.ids[:, :0, None].float(), {})
         if dense is None and self.dense.names:
             dense = self.dense(features)
-        return call_model(self.model, pooled, unpooled, dense)
+        return call_model(self.model, pooled, unpooled, dense, all_labels)
 
     def frozen(self) -> Callable[[Features], np.ndarray]:
         """Returns the fastest form of `forward`, for inference mode. The weights must not change afterwards."""
@@ -178,9 +223,30 @@ class Network(nn.Module):
 
         return forward
 
+    def frozen_labels(self) -> Callable[[Features], np.ndarray]:
+        """Returns the fastest form of `label_logits`, as `frozen` does of `forward`."""
+        if not (labels := self.labels):
+            click = self.frozen()
+            return lambda features: click(features)[:, None]
+        freeze_layers(self)
+        tables = {name: table.frozen() for name, table in self.all_tables.items()}
+
+        def forward(features: Features) -> np.ndarray:
+            embedded = {name: embed(features) for name, embed in tables.items()}
+            return labels.unconditional(self.conditional_logits(features, embedded)).numpy()
+
+        return forward
+
     def digest(self) -> str:
         """Returns a hash of every weight's bits."""
         digest = hashlib.sha256()
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()[:16]
+
+
+def _look_up(tables: Mapping[str, EmbeddingTable], features: Features) -> dict[str, Embedded]:
+    return {
+        name: table.embed(plain_lookup(table.weight, table.rows_of(features)), features)
+        for name, table in tables.items()
+    }
