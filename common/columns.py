@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -27,6 +28,39 @@ COUNTS = ["impressions", "clicks"]
 STORED_AS = {"id": "int32", "number": "float", "bag": "list"}
 
 _UNSAFE = re.compile(r"\W|^_|^d(?=t$)", re.IGNORECASE)
+
+
+class LabelCounts(NamedTuple):
+    """The columns that count a further label in a cross's cells. `LabelTotals` says what each means."""
+
+    known: str
+    positives: str
+    # Only a label with a parent has it.
+    eligible: str
+
+
+def label_counts_of(label: str) -> LabelCounts:
+    """Returns the names of a further label's count columns."""
+    return LabelCounts(*(f"{name_key(label)}_{count}" for count in LabelCounts._fields))
+
+
+def label_rates_of(label: str, has_parent: bool) -> dict[str, tuple[str, str]]:
+    """Returns the names of a further label's rates, each with the two count columns whose ratio it is."""
+    counts = label_counts_of(label)
+    rates = {f"{name_key(label)}_rate": (counts.positives, counts.known)}
+    if has_parent:
+        rates[f"{name_key(label)}_rate_given_parent"] = counts.positives, counts.eligible
+    return rates
+
+
+def is_count(column: str) -> bool:
+    """Returns whether a column of a table of counts is summed, as opposed to being a key."""
+    return column in COUNTS or column.rpartition("_")[2] in LabelCounts._fields
+
+
+def label_column(label: str) -> str:
+    """Returns the name of a further label's column in `features` and in the views."""
+    return f"{LABEL}_{name_key(label)}"
 
 
 def stored_name(name: str) -> str:

@@ -47,6 +47,12 @@ def read_deliveries(events: Snapshot[EventsRecord]) -> DeliveryList:
     }
 
 
+def files_lacking(column: int, present: Mapping[str, int]) -> list[str]:
+    """Returns the log files that lack the source column at this position, from each file's `Delivery.present`."""
+    # Format 1 does not say which columns a file has.
+    return [name for name, mask in present.items() if mask and not mask >> column & 1]
+
+
 def write_deliveries(events: Table[EventsRecord], by_day: Mapping[str, DeliveryList]) -> list[str]:
     """Writes the lists that are not stored yet, and returns the names of all."""
     stored = {path.name for path in children(events.path / FOLDER)}

@@ -79,6 +79,7 @@ class Choice(Settings):
             timezone=spec.timezone,
             null=spec.null,
             automatic=[*histories, *crosses],
+            labels=spec.labels,
         )
 
 

@@ -1,11 +1,11 @@
 """The features and crosses that a config asks for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from math import prod
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
 
 from clickcross.common.columns import first_repeat
 from clickcross.common.errors import suggestion
@@ -13,6 +13,7 @@ from clickcross.common.fingerprint import fingerprint
 from clickcross.common.settings import Settings, StoredSettings
 from clickcross.features import kinds
 from clickcross.features.encoding.inheritance import with_inherited_options
+from clickcross.features.encoding.labels import Label, Labels, parents_first
 from clickcross.features.kinds import KINDS, Feature, History
 from clickcross.features.kinds.base import Shape
 
@@ -160,6 +161,8 @@ class Spec(Definitions, StoredSettings):
     null: list[str] = Field(default_factory=list)
     # The features and crosses that a search added. They come after the others.
     automatic: list[str] = Field(default_factory=list)
+    # The labels beside the click, each after its parent.
+    labels: Annotated[Labels, AfterValidator(parents_first)] = Field(default_factory=dict)
 
     always_stored = "crosses timezone"
 
@@ -170,10 +173,22 @@ class Spec(Definitions, StoredSettings):
         return self
 
     @classmethod
-    def of(cls, definitions: Definitions, timezone: str, null: Sequence[str] = ()) -> "Spec":
+    def of(
+        cls,
+        definitions: Definitions,
+        timezone: str,
+        null: Sequence[str] = (),
+        labels: Mapping[str, Label] = {},
+    ) -> "Spec":
         """Returns the spec of these definitions. The time zone is kept only if a feature needs times."""
         zone = timezone if definitions.needs_time else "UTC"
-        return cls(features=definitions.features, crosses=definitions.crosses, timezone=zone, null=list(null))
+        return cls(
+            features=definitions.features,
+            crosses=definitions.crosses,
+            timezone=zone,
+            null=list(null),
+            labels=dict(labels),
+        )
 
     @property
     def fingerprint(self) -> str:
@@ -185,7 +200,14 @@ class Spec(Definitions, StoredSettings):
         """The spec without what a search added."""
         features = {name: feature for name, feature in self.features.items() if name not in self.automatic}
         crosses = {name: cross for name, cross in self.crosses.items() if name not in self.automatic}
-        return Spec(features=features, crosses=crosses, timezone=self.timezone, null=self.null)
+        return Spec(
+            features=features, crosses=crosses, timezone=self.timezone, null=self.null, labels=self.labels
+        )
+
+    @property
+    def without_labels(self) -> "Spec":
+        """The spec without its further labels, which is all that decides the fields."""
+        return self.model_copy(update={"labels": {}})
 
     @property
     def has_folds(self) -> bool:

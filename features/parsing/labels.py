@@ -1,4 +1,4 @@
-"""Reading the click label."""
+"""The spellings of a binary label, and reading the click."""
 
 from collections.abc import Sequence
 
@@ -22,12 +22,17 @@ def label_of(text: str | None, positive: Sequence[str] = ()) -> int:
     return int(text.lower() in map(str.lower, positive)) if positive else SPELLINGS.get(text.lower(), -1)
 
 
+def spellings_of(positive: Sequence[str]) -> list[str]:
+    """Returns a config's `positive` values, spelled as a column's values are when the two are compared."""
+    return canonical_ids(pa.array(positive, pa.string())).drop_null().tolist()
+
+
 class LabelReader:
     """Reads one file's labels, batch by batch."""
 
     def __init__(self, where: str, positive: Sequence[str] = ()) -> None:
         self._where = where
-        self._positive = canonical_ids(pa.array(positive, pa.string())).drop_null().tolist()
+        self._positive = spellings_of(positive)
         self._seen: set[str] = set()
 
     def __call__(self, column: pa.Array) -> np.ndarray:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import PrivateAttr, ValidationError, model_validator
+from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, field_validator, model_validator
 
 from clickcross.common.columns import find_column
 from clickcross.common.errors import InputError, require_format, suggestion
@@ -25,6 +25,7 @@ from clickcross.etl.stages.split import HoldoutSettings
 from clickcross.etl.storage.records import VocabularyRecord
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.automatic import MAX_COUNTED_KEYS, AutoSettings, Choice
+from clickcross.features.encoding.labels import Label, Labels, label_columns, parents_first
 from clickcross.features.encoding.spec import Definitions, Spec
 from clickcross.features.kinds.history import MAX_DAYS
 from clickcross.features.source import Source
@@ -56,6 +57,7 @@ class Config(Definitions):
     warehouse: str = WAREHOUSE
     spark: SparkSettings = SparkSettings()
     source: Source
+    labels: Labels = Field(default_factory=dict, exclude_if=lambda labels: not labels)
     auto: AutoSettings = AutoSettings()
     cross_stats: CrossStatsSettings = CrossStatsSettings()
     model: ModelSettings = ModelSettings()
@@ -70,6 +72,20 @@ class Config(Definitions):
     retention: RetentionSettings = RetentionSettings()
 
     _file: Path | None = PrivateAttr(None)
+
+    @field_validator("labels")
+    @classmethod
+    def _parents_first(cls, labels: dict[str, Label], info: ValidationInfo) -> dict[str, Label]:
+        return parents_first(labels, info.data["source"].label) if "source" in info.data else labels
+
+    @model_validator(mode="after")
+    def _labels_are_only_labels(self) -> Self:
+        for name, column in label_columns(self.labels).items():
+            if find_column(name, self.fields) or find_column(column, self.columns):
+                raise ValueError(f"the label {name!r} cannot be a feature too.")
+            if find_column(column, self.source.roles):
+                raise ValueError(f"the label {name!r} cannot be read from {column!r}, which `source` uses.")
+        return self
 
     @model_validator(mode="after")
     def _consistent_sections(self) -> Self:
@@ -114,7 +130,7 @@ class Config(Definitions):
 
     @property
     def spec(self) -> Spec:
-        """The features and crosses that it declares, with each history fitted to the source."""
+        """The features, crosses and further labels that it declares, with each history fitted to the source."""
         histories = {
             name: history.model_copy(update=self._history_options(history.lag, history.folds))
             for name, history in self.histories.items()
@@ -123,6 +139,7 @@ class Config(Definitions):
             self.model_copy(update={"features": self.features | histories}),
             self.source.timezone,
             self.source.null,
+            self.labels,
         )
 
     def _history_options(self, lag: int = 1, folds: int | None = None) -> dict[str, Any]:
@@ -146,7 +163,9 @@ class Config(Definitions):
     @property
     def search_fingerprint(self) -> str:
         """A digest of the settings that decide what a search may add."""
-        return fingerprint(self.spec.fingerprint, self.auto.model_dump(), self.automatic_history)
+        return fingerprint(
+            self.spec.without_labels.fingerprint, self.auto.model_dump(), self.automatic_history
+        )
 
     def choice_in(self, vocabulary: VocabularyRecord) -> Choice | None:
         """Returns the automatic crosses and counts of a warehouse's encoding, if they were found for this config."""
@@ -182,7 +201,7 @@ class Config(Definitions):
             SourcePath.of(self.source, self._base),
             SideTables(self.source, self._base),
             self.arrival,
-            [*self.columns, *self.metrics.columns],
+            [*self.columns, *label_columns(self.labels).values(), *self.metrics.columns],
             self.retention.days.get("events"),
         )
 

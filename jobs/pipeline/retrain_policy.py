@@ -6,6 +6,7 @@ from clickcross.common.fingerprint import fingerprint
 from clickcross.common.settings import as_timedelta
 from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.split import MIN_UNSEEN_ROWS, Split
+from clickcross.features.encoding.labels import label_definitions
 from clickcross.jobs.config.schema import Config
 from clickcross.jobs.pipeline.state import WarehouseState
 from clickcross.serving.bundle import Manifest
@@ -26,7 +27,8 @@ def settings_fingerprint(config: Config) -> str:
         exclude={"train": {"checkpoint_every", "timeout"}, "gate": unset},
     )
     spec = config.search_fingerprint if config.auto.is_on else config.spec.fingerprint
-    return fingerprint(spec, sections, config.source.label_delay)
+    labels = label_definitions(config.labels).items()
+    return fingerprint(spec, sections, config.source.label_delay, *labels)
 
 
 def invalid_days(model: Manifest, day_checks: DayChecks) -> list[str]:
@@ -127,6 +129,8 @@ class RetrainPolicy:
 
     def _why_warm_start_fails(self, champion: Manifest, boundaries: str) -> str | None:
         config = self._config
+        if champion.config.get("labels") != config.model_dump().get("labels"):
+            return "the labels changed"
         if self._stored.spec_fingerprint != config.spec.fingerprint:
             return "the features or crosses changed"
         if config.auto.is_on and not config.choice_in(self._vocabulary):

@@ -77,6 +77,7 @@ class Fields:
             automatic=spec.automatic,
             sequences=spec.sequences,
             attended=spec.attended,
+            labels={name: label.after for name, label in spec.labels.items()},
             counted={
                 history.of
                 for history in dense.values()
