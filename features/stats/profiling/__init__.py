@@ -24,6 +24,7 @@ from clickcross.features.stats.profiling.names import (
     is_named_as_quantity,
 )
 from clickcross.features.stats.profiling.numbers import is_quantity
+from clickcross.features.stats.profiling.sequences import find_sequences
 
 TIMES_TRIED = 2000
 NESTED = "a nested record; source.sql can take columns from it"
@@ -58,7 +59,12 @@ def profile_columns(
         mark for column in sampled if column.is_numeric for mark in MARKS if column.spellings.only_with(mark)
     }
     decimal = decimal or (shown.pop() if len(shown) == 1 else None)
-    return {column.name: _judge(column, sampled, metadata, timezone, decimal) for column in sampled}
+    decisions = {column.name: _judge(column, sampled, metadata, timezone, decimal) for column in sampled}
+    entries = {name: decision.feature for name, decision in decisions.items() if decision.feature}
+    for name, entry in find_sequences({column.name: column for column in sampled}, entries):
+        order = "" if "beside" in entry else "; taken as oldest first, or else set newest_first"
+        decisions[name] = ColumnDecision(entry, decisions[name].why + order)
+    return decisions
 
 
 def _judge(

@@ -10,6 +10,21 @@ QUANTITY_WORDS = {
     *("ctr", "price", "rate", "ratio", "score", "seconds", "size", "total", "width"),
 }
 LIST_WORDS = {"tag", "tags", "ids", "list", "genres", "categories", "interests", "keywords", "topics"}
+SEQUENCE_WORDS = {
+    *(
+        "behavior",
+        "behaviors",
+        "behaviour",
+        "behaviours",
+        "hist",
+        "history",
+        "seq",
+        "sequence",
+        "last",
+        "recent",
+    ),
+    *("clicked", "purchased", "seen", "viewed", "watched"),
+}
 TEXT_WORDS = {"query", "title", "text", "description", "headline", "caption", "search"}
 TIME_WORDS = {"time", "timestamp", "ts", "datetime", "date", "dt", "hour", "day"}
 FLAG_WORDS = {"is", "has", "was", "can", "flag"}

@@ -47,6 +47,8 @@ def test_kuairands_rare_outcomes_show_in_a_quarter_of_its_log(real_logs, tmp_pat
 
 def test_taobao_has_no_names_to_go_by(real_logs, tmp_path):
     decided = jobs.init(real_logs / "taobao", "c0", header=False, config=tmp_path / "clickcross.yaml")
-    purchase, user, behaviour = "c1", "c8", "c17"
+    purchase, user, category, brand, categories, brands = "c1", "c8", "c4", "c7", "c17", "c18"
     assert list(decided.left_out) == [purchase]
-    assert (decided.features[user], decided.features[behaviour]) == (ID, ID | {"separator": "|"})
+    assert decided.features[user] == ID
+    assert decided.features[brands] == {"type": "sequence", "separator": "|", "shares": brand}
+    assert decided.features[categories] == {"type": "sequence", "beside": brands, "shares": category}
