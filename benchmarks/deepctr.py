@@ -17,6 +17,11 @@ from benchmarks.petastorm_loaders import loader
 from clickcross.jobs import Scorer
 
 
+def skip_version_check() -> None:
+    """Call it before importing the package, which would otherwise ask the network for its newest version."""
+    sys.modules["deepctr_torch.utils"] = SimpleNamespace(check_version=lambda version: None)
+
+
 def _build(
     name: str,
     sizes: dict[str, int],
@@ -24,8 +29,7 @@ def _build(
     bf16: bool = False,
     device: str = "cpu",
 ) -> Any:
-    # Importing the package would ask the network for its newest version.
-    sys.modules["deepctr_torch.utils"] = SimpleNamespace(check_version=lambda version: None)
+    skip_version_check()
     from deepctr_torch import models
     from deepctr_torch.inputs import SparseFeat
 
