@@ -20,7 +20,7 @@ class ServedHistory(BaseModel):
     # The day whose rows they are meant for, and the last day that any with `check_time` counts.
     day: date
     counted_until: date | None
-    # Each history feature's file.
+    # The file of each history feature, and of each main list from the logs.
     files: dict[str, str]
 
     @classmethod
@@ -42,7 +42,7 @@ class ServedHistory(BaseModel):
         return served
 
     def paths(self, bundle: Path) -> dict[str, Path]:
-        """Returns each history feature's file."""
+        """Returns each feature's file."""
         return {name: bundle / FOLDER / file for name, file in self.files.items()}
 
     def install(self, bundle: Path, sources: Mapping[str, Path]) -> None:

@@ -80,12 +80,13 @@ class Preparer(RowSelector):
     def __init__(self, bundle: str | Path) -> None:
         self.folder = bundle_at(bundle)
         self.manifest = Manifest.load(self.folder)
+        source = self.manifest.source
         with in_bundle():
             self.encoding = Encoding.load(self.folder)
-            served = ServedHistory.load(self.folder) if self.encoding.spec.histories else None
-            history = load_history_tables(self.encoding, served.paths(self.folder) if served else {})
-        source = self.manifest.source
-        row_times = RowTimes(source, served.counted_until if served else None)
+            served = ServedHistory.load(self.folder) if self.encoding.spec.tables else None
+            row_times = RowTimes(source, served.counted_until if served else None)
+            paths = served.paths(self.folder) if served else {}
+            history = load_history_tables(self.encoding, paths, row_times.read_passed)
         super().__init__(self.encoding.spec, source, row_times, history)
         self.served_history = served
         self.monitor: Monitor = DriftMonitor(self.folder, self.manifest, self.encoding, served)

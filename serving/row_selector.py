@@ -34,10 +34,14 @@ class RowSelector:
         self._row_times = row_times
         self._history = history
         self._time = source.time if spec.needs_time else None
-        self.columns = list(dict.fromkeys([*spec.columns, *filter(None, [self._time])]))
+        # The main list of each column in which the caller passes a sequence's newest items.
+        self._passed = {column: name for name, columns in spec.passed_columns.items() for column in columns}
+        self.columns = list(dict.fromkeys([*spec.columns, *self._passed, *filter(None, [self._time])]))
         # Histories read their members' keys, and no column.
         read = (spec.columns_of(name) for name in spec.features if name not in spec.histories)
         self._read_together = [set(columns) for columns in read if len(columns) > 1]
+        for name, passed in spec.passed_columns.items():
+            self._read_together.append({*spec.columns_of(name), *passed, str(self._time)})
         self._comma_columns = set(spec.comma_columns)
         self._sql_hint = SQL_HINT if source.sql else ""
         self._warned: set[tuple[str, str]] = set()
@@ -77,11 +81,30 @@ class RowSelector:
         try:
             return require_column(name, available, where)
         except InputError as error:
-            raise InputError(str(error).rstrip() + self._sql_hint) from None
+            hint = self._passing_hint(name) if name in self._passed else self._sql_hint
+            raise InputError(str(error).rstrip() + hint) from None
 
     def warn_of_absence(self, column: str) -> None:
         """Warns, once for each column, that the records lack it."""
         self._warn_once("The records to score have no %r, so it counts as missing.%s", column, self._sql_hint)
+
+    def _passing_hint(self, column: str) -> str:
+        main = self._passed[column]
+        columns = ", ".join(name for name, owner in self._passed.items() if owner == main)
+        return (
+            f" The sequence {main!r} has a short lag, so each row needs its newest items, as lists in: {columns}. "
+            "They may be empty."
+        )
+
+    def _require_passed(self, records: list[Any], names: list[str]) -> None:
+        """An absent key must not count as an empty list: the model would lack the newest items unnoticed."""
+        passed = [name for name in names if name in self._passed]
+        for record in records:
+            if type(record) is dict and all(map(record.__contains__, passed)):
+                continue
+            found = match_keys(passed, as_mapping(record).keys())
+            if absent := [name for name in passed if name not in found]:
+                raise InputError(f"A record to score has no {absent[0]!r}.{self._passing_hint(absent[0])}")
 
     def _warn_once(self, message: str, name: str, *details: object) -> None:
         if (message, name) not in self._warned:
@@ -91,7 +114,10 @@ class RowSelector:
     def _select(self, rows: Rows, names: list[str]) -> dict[str, Any]:
         """Returns the values of these columns, in the form in which they came."""
         if type(rows) is list or isinstance(rows, Sequence | Iterator):
-            return dict(zip(names, columns_of_records(list(rows), names, self.warn_of_absence), strict=True))
+            records = list(rows)
+            if self._passed:
+                self._require_passed(records, names)
+            return dict(zip(names, columns_of_records(records, names, self.warn_of_absence), strict=True))
         keys = {str(key): key for key in _column_names(rows)}
         found = (
             name if name in keys else self.require(name, list(keys), "the rows to score") for name in names

@@ -112,7 +112,11 @@ class CountStage(IncrementalStage[CountedDay]):
     def __init__(self, warehouse: Warehouse, events: Events, spec: Spec, only: Iterable[str] = ()) -> None:
         super().__init__(warehouse.counts, events)
         self._spec = spec
-        self._names = [name for name in only or spec.features if spec.features[name].counted_as]
+        # The values of these change with earlier days, and with those days' checks, which read `counts`.
+        uncounted = spec.from_log_sequences
+        self._names = [
+            name for name in only or spec.features if spec.features[name].counted_as and name not in uncounted
+        ]
 
     def summaries(self, days: Iterable[str]) -> dict[str, dict[str, ColumnSummary]]:
         """Returns the summary of each feature that is counted, by day and feature."""

@@ -131,15 +131,15 @@ class CrossStatsStage(IncrementalStage[CrossStatsDay]):
         return entry["inputs"] == self._inputs(day, cross) and boundaries in (None, entry["ranges"])
 
     def _inputs(self, day: str, cross: str) -> str:
-        has_history = self._spec.histories.keys() & self._spec.crosses[cross].of
+        has_history = self._spec.tables_of([cross])
         return fingerprint(
             self._definitions[cross],
             history_fingerprint(self._day_checks, self._spec, day) if has_history else None,
         )
 
     def _build(self, days: list[str], plan: StagePlan) -> StageOutput[CrossStatsDay]:
-        crossed = {member for cross in self._spec.crosses.values() for member in cross.of}
-        history = self._histories.files(self._encoding_folder, days, only=crossed)
+        needed = self._spec.tables_of(self._spec.crosses)
+        history = self._histories.files(self._encoding_folder, days, only=needed)
         tasks = [
             CrossTask(day, name, groups, history[day])
             for day, groups in self._events.row_groups(days).items()
@@ -237,13 +237,13 @@ def count_cells_in_events(
 
     Args:
         stored_columns: Each source column's name in `events`.
-        history: The history table of each history feature.
+        history: The table of each history feature, and of each main list from the logs.
         keep: Returns a mask of the rows of a group to count; by default all are.
     """
     columns = {
         column: stored_columns[column] for member in members for column in encoding.spec.columns_of(member)
     }
-    tables = load_history_tables(encoding, {name: path for name, path in history.items() if name in members})
+    tables = load_history_tables(encoding, {name: history[name] for name in encoding.spec.tables_of(members)})
     for group in groups:
         raw, labels = read_raw(group, columns, encoding.spec.needs_time_or_order)
         if keep:

@@ -18,6 +18,7 @@ from clickcross.etl.spark.tasks import run_tasks
 from clickcross.etl.stages.count import CountedFeature, counted_features
 from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.events import Events
+from clickcross.etl.stages.sequence_sample import fit_on_sample, sampled_features
 from clickcross.etl.stages.split import HoldoutSettings, Split, find_split
 from clickcross.etl.storage.records import BoundaryBasis, VocabularyRecord
 from clickcross.etl.storage.table import DataFile
@@ -26,6 +27,7 @@ from clickcross.features.encoding.automatic import Choice
 from clickcross.features.encoding.encoding import VOCABULARY_SCHEMA, Encoding
 from clickcross.features.encoding.files import VOCABULARY_FILE
 from clickcross.features.encoding.spec import Spec
+from clickcross.features.kinds import Feature
 from clickcross.features.parsing.values import NO_TEXTS
 from clickcross.features.stats.counts import drop_unreadable, merged_shards, without_clicks
 
@@ -70,6 +72,13 @@ class _TaskInputs(NamedTuple):
     holdout_from: int
 
 
+class _FitTask(NamedTuple):
+    """One vocabulary: the feature whose options apply, and those whose counts it is fitted on."""
+
+    owner: Feature
+    counted: list[CountedFeature]
+
+
 def current_encoding(vocabulary: VocabularyRecord, spec: Spec) -> FittedEncoding | None:
     """Returns the encoding that was fitted last, if it is of this spec."""
     if vocabulary["spec"] != spec.fingerprint:
@@ -96,7 +105,7 @@ def plan_fit(
     spec = choice.added_to(spec) if choice else spec
     events = day_checks.events
     contents = {day: events.days[day].fingerprint for day in days}
-    split = (_uses_clicks(spec) or spec.has_folds) and (
+    split = (_uses_clicks(spec) or spec.has_folds or bool(sampled_features(spec))) and (
         holdout.model_dump(),
         champion_split,
         events.label_watermark,
@@ -120,12 +129,17 @@ def apply_fit(warehouse: Warehouse, events: Events, plan: FittedEncoding | FitPl
         return plan
     spec = plan.spec
     vocabularies = dict.fromkeys(spec.histories, NO_TEXTS)
+    kept = {}
+    if plan.keep_boundaries_of:
+        kept = _boundaries(Encoding.load(warehouse.encoding_folder(plan.keep_boundaries_of)), spec)
     if plan.copy_from:
         vocabularies |= Encoding.load(warehouse.encoding_folder(plan.copy_from)).vocabularies
     else:
         vocabularies |= _fit_vocabularies(warehouse, events, plan)
-    if plan.keep_boundaries_of:
-        vocabularies |= _boundaries(Encoding.load(warehouse.encoding_folder(plan.keep_boundaries_of)), spec)
+        if sampled := [name for name in sampled_features(spec) if name not in kept]:
+            holdout = find_split(events, plan.days, plan.holdout, plan.champion_split).holdout
+            vocabularies |= fit_on_sample(warehouse, events, spec, sampled, plan.days, holdout)
+    vocabularies |= kept
     # Validation rows are left out too, or early stopping could not see a model that works out its rows' labels.
     split = find_split(events, plan.days, plan.holdout, plan.champion_split) if spec.has_folds else None
     encoding = Encoding(spec, vocabularies, split.validation if split else None)
@@ -204,26 +218,26 @@ def _fit_vocabularies(warehouse: Warehouse, events: Events, plan: FitPlan) -> di
     if _uses_clicks(plan.spec):
         start = find_split(events, plan.days, plan.holdout, plan.champion_split).holdout
         inputs = inputs._replace(holdout_groups=events.groups_from(plan.days, start), holdout_from=start)
-    histories = plan.spec.histories
+    skipped = {*plan.spec.histories, *sampled_features(plan.spec)}
     features = counted_features(
-        events, plan.spec, [name for name in plan.spec.features if name not in histories]
+        events, plan.spec, [name for name in plan.spec.features if name not in skipped]
     )
     groups = {
         name: plan.spec.sharing(name) for name, counted in features.items() if not counted.feature.owner
     }
-    tasks = [[features[name] for name in group] for group in groups.values()]
+    tasks = [
+        _FitTask(features[owner].feature, [features[plan.spec.counted_by(name)] for name in group])
+        for owner, group in groups.items()
+    ]
     with warehouse.scratch() as scratch:
         paths = run_tasks("Fitting", partial(_fit_task, inputs, scratch), tasks)
         fitted = [read_parquet(path)[0].combine_chunks() for path in paths]
     return {name: values for group, values in zip(groups.values(), fitted, strict=True) for name in group}
 
 
-def _fit_task(inputs: _TaskInputs, scratch: Path, sharing: list[CountedFeature]) -> Path:
-    """Writes the vocabulary that these features share to a file, since it may be too large to return.
-
-    The first is its owner, whose options apply to the counts of all.
-    """
-    owner = sharing[0].feature
+def _fit_task(inputs: _TaskInputs, scratch: Path, task: _FitTask) -> Path:
+    """Writes a vocabulary to a file, since it may be too large to return."""
+    owner, sharing = task
     # Features that read one column in one way have the same counts.
     distinct = {counted.key: counted for counted in sharing if counted.feature.counted_as}.values()
     shards = [_window_counts(inputs, counted, owner.uses_clicks) for counted in distinct]

@@ -17,6 +17,7 @@ from clickcross.etl.spark.tasks import run_tasks
 from clickcross.etl.stages.count import CountedFeature, CountStage, counted_features
 from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.events import Events, read_raw
+from clickcross.etl.stages.sequences import SequenceTables, plan_table
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_tabulation import (
@@ -58,11 +59,15 @@ def source_days(day_checks: DayChecks, history: History, day: str) -> dict[str, 
 
 
 def history_fingerprint(day_checks: DayChecks, spec: Spec, day: str) -> str:
-    """Returns a digest that changes whenever the day's history features may."""
+    """Returns a digest that changes whenever the day's history features or sequences from the logs may."""
     # Automatic ones all count the same days.
     repeats = set(spec.automatic[1:])
     histories = [history for name, history in spec.histories.items() if name not in repeats]
-    return fingerprint([source_days(day_checks, history, day) for history in histories])
+    sequences = [
+        plan_table(day_checks, spec, name, date.fromisoformat(day)).file
+        for name in spec.tables_of(spec.log_sequences)
+    ]
+    return fingerprint([source_days(day_checks, history, day) for history in histories], *sequences)
 
 
 class HistoryTables:
@@ -77,8 +82,14 @@ class HistoryTables:
     def files(
         self, encoding_folder: Path, days: Iterable[str], only: Collection[str] | None = None
     ) -> dict[str, dict[str, Path]]:
-        """Returns the tables of all history features or `only` some, by day and feature. It builds missing ones."""
-        files: dict[str, dict[str, Path]] = {day: {} for day in days}
+        """Returns all the spec's tables or `only` some, by day and feature. It builds missing ones.
+
+        Those of sequences from the logs are among them, under the names of their main lists.
+        """
+        sequences = [
+            name for name in self._spec.tables_of(self._spec.log_sequences) if only is None or name in only
+        ]
+        files = SequenceTables(self._warehouse, self._day_checks, self._spec).files(days, sequences)
         histories = {
             name: history for name, history in self._spec.histories.items() if only is None or name in only
         }

@@ -15,8 +15,11 @@ from clickcross.common.parquet import read_parquet
 from clickcross.features import ragged
 from clickcross.features.encoding.cross_hash import Tokens
 from clickcross.features.encoding.encoding import Encoding
+from clickcross.features.encoding.log_sequences.lookup import SequenceLookup, load_sequences
+from clickcross.features.encoding.log_sequences.passed_items import TimeReader
 from clickcross.features.encoding.rows import RowReader
 from clickcross.features.kinds.reader import PastCounts
+from clickcross.features.parsing.values import Values
 
 # In a table's footer: the impressions and clicks of all keys, and in a table by folds those of each fold.
 TOTALS = b"clickcross.totals"
@@ -93,11 +96,37 @@ def fold_of(orders: np.ndarray, folds: int) -> np.ndarray:
     return orders % folds
 
 
-def load_history_tables(encoding: Encoding, paths: Mapping[str, Path]) -> HistoryLookup | None:
-    """Returns the lookup in each history feature's table, or None if there are none. Features may share a file."""
-    files = list(dict.fromkeys(paths.values()))
-    table_of = {name: files.index(path) for name, path in paths.items()}
-    return HistoryLookup(encoding, list(map(read_parquet, files)), table_of) if files else None
+class PastTables(NamedTuple):
+    """All that is known of the time before some rows. It implements `rows.PastLookup`."""
+
+    histories: HistoryLookup | None
+    # By main list.
+    sequences: Mapping[str, SequenceLookup]
+
+    def counts(self, features: tuple[str, ...], reader: RowReader) -> PastCounts:
+        assert self.histories
+        return self.histories.counts(features, reader)
+
+    def sequence(self, main: str, reader: RowReader) -> Mapping[str, Values]:
+        return self.sequences[main].values(reader)
+
+
+def load_history_tables(
+    encoding: Encoding, paths: Mapping[str, Path], read_times: TimeReader | None = None
+) -> PastTables | None:
+    """Returns the lookup in the tables of history features and sequences, or None if there are none.
+
+    Args:
+        encoding: The encoding of the rows to look up.
+        paths: Each feature's table. History features may share a file.
+        read_times: Given when scoring, where a caller passes the newest items of sequences with a short lag.
+    """
+    sequences = {name: paths[name] for name in encoding.spec.log_sequences if name in paths}
+    counted = {name: path for name, path in paths.items() if name not in sequences}
+    files = list(dict.fromkeys(counted.values()))
+    table_of = {name: files.index(path) for name, path in counted.items()}
+    histories = HistoryLookup(encoding, list(map(read_parquet, files)), table_of) if files else None
+    return PastTables(histories, load_sequences(encoding.spec, sequences, read_times)) if paths else None
 
 
 def key_hashes(encoding: Encoding, name: str, reader: RowReader) -> Tokens:

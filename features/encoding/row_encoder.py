@@ -38,6 +38,8 @@ class _ContextPlan(NamedTuple):
     shared_groups: list[FeatureGroup]
     shared: frozenset[str]
     other_groups: list[FeatureGroup]
+    # The context's sequences from the logs that other features are computed from.
+    lent: list[str]
 
 
 class _Work(NamedTuple):
@@ -98,10 +100,12 @@ class RowEncoder:
         work = _Work(encoded, bucketed, keyed, np.empty((len(self._token_rows), rows), np.uint64), {})
         groups = self._groups
         if context is not None:
-            shared_groups, encoded.shared, groups = self._plan_for(
+            shared_groups, encoded.shared, groups, lent = self._plan_for(
                 frozenset(context.columns), context.times is not None
             )
-            self._encode_groups(shared_groups, RowReader(self._spec, context), work)
+            context_reader = RowReader(self._spec, context)
+            self._encode_groups(shared_groups, context_reader, work)
+            reader.take_from(context_reader, lent)
         self._encode_groups(groups, reader, work)
         self._scalar_crosses.write_ids(work.tokens, encoded.ids)
         for name, cross in self._bag_crosses.items():
@@ -187,16 +191,22 @@ class RowEncoder:
 
     def _plan_context(self, columns: frozenset[str], has_time: bool) -> _ContextPlan:
         spec = self._spec
+        sequences = spec.log_sequences
+        passed = spec.passed_columns
 
         def is_shared(name: str) -> bool:
             needs_time = name in spec.features and spec.features[name].needs_time
+            # Only a short lag makes a sequence depend on its row's time.
+            reads_time = name in passed if name in sequences else needs_time
             return (
-                columns.issuperset(spec.columns_of(name))
-                and (has_time or not needs_time)
+                columns.issuperset([*spec.columns_of(name), *passed.get(name, ())])
+                and (has_time or not reads_time)
                 and all(map(is_shared, spec.members_of(name)))
             )
 
-        plan = _ContextPlan([], frozenset(filter(is_shared, spec.fields)), [])
+        shared = frozenset(filter(is_shared, spec.fields))
+        members = {member for name in spec.features if name not in shared for member in spec.members_of(name)}
+        plan = _ContextPlan([], shared, [], sorted(members.intersection(shared, sequences)))
         # One lookup for all histories costs less than two.
         early = plan.shared.difference(spec.histories)
         for group in self._groups:

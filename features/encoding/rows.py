@@ -1,12 +1,13 @@
 """Raw rows, and the reader that gives a spec's features their values from them."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from clickcross.common.errors import InputError
+from clickcross.features import ragged
 from clickcross.features.encoding.cross_hash import Tokens
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds.encoders import Encoder
@@ -19,20 +20,23 @@ from clickcross.features.parsing.zones import to_local
 
 
 class PastLookup(Protocol):
-    """The tables of a spec's history features. `history_table.py` implements it."""
+    """The tables of a spec's history features and sequences from the logs. `history_table.py` implements it."""
 
     def counts(self, features: tuple[str, ...], reader: "RowReader") -> PastCounts:
         """Returns what these features know of the reader's rows."""
+
+    def sequence(self, main: str, reader: "RowReader") -> Mapping[str, Values]:
+        """Returns the values of this main list and of its side lists in the reader's rows."""
 
 
 class RawRows(NamedTuple):
     """Rows as a log or a caller gives them."""
 
-    # Keyed as in `Spec.columns`.
+    # Keyed as in `Spec.columns`. A caller's rows also have the `Spec.passed_columns`.
     columns: Mapping[str, pa.Array]
     # UTC timestamps, if the spec uses them.
     times: pa.Array | None = None
-    # What was known before these rows, if the spec has history features.
+    # What was known before these rows, if the spec has history features or sequences from the logs.
     history: PastLookup | None = None
     # The columns that their file typed as numbers. Their texts have a decimal point, whatever a feature says.
     typed: Collection[str] = ()
@@ -127,6 +131,20 @@ class RowReader:
     def history(self, features: Sequence[str]) -> PastCounts:
         assert self.raw.history is not None
         return self.raw.history.counts(tuple(features), self)
+
+    def log_sequence(self, main: str) -> Mapping[str, Values]:
+        assert self.raw.history is not None
+        found = self.raw.history.sequence(main, self)
+        self._values |= found
+        return found
+
+    def take_from(self, context: "RowReader", lists: Iterable[str]) -> None:
+        """Gives every row the values of these features, which hold lists, in a context's one row."""
+        for name in lists:
+            values = context.values(name)
+            assert values.offsets is not None and values.weights is not None
+            offsets, items = ragged.take(values.offsets, np.zeros(self.raw.rows, int))
+            self._values[name] = Values(values.distinct, values.codes[items], offsets, values.weights[items])
 
     def key_hashes_of(self, feature: str, encoder: Encoder) -> Tokens:
         """Returns the hashes under which a history table finds the feature's values."""

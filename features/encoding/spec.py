@@ -1,21 +1,22 @@
 """The features and crosses that a config asks for."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from math import prod
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
 
-from clickcross.common.columns import first_repeat
+from clickcross.common.columns import find_column, first_repeat
 from clickcross.common.errors import suggestion
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.settings import Settings, StoredSettings
 from clickcross.features import kinds
 from clickcross.features.encoding.inheritance import with_inherited_options
 from clickcross.features.encoding.labels import Label, Labels, parents_first
-from clickcross.features.kinds import KINDS, Feature, History
+from clickcross.features.kinds import KINDS, Feature, History, LogSequence
 from clickcross.features.kinds.base import Shape
+from clickcross.features.kinds.log_sequence import single_id_error, time_column
 
 MAX_CROSS_WIDTH = 4096
 # Rows are processed in slices, in which no field can have more items than this.
@@ -29,7 +30,9 @@ def _parse_feature(entry: Any) -> Feature:
         raise ValueError(f"a feature needs a type, as in {{type: id}}. Types: {', '.join(KINDS)}.")
     if entry["type"] not in KINDS:
         raise ValueError(f"unknown type {entry['type']!r}. {suggestion(entry['type'], KINDS)}")
-    return KINDS[entry["type"]].model_validate(entry)
+    kind = KINDS[entry["type"]]
+    is_from_logs = kind is kinds.Sequence and not {"of", "by"}.isdisjoint(entry)
+    return (LogSequence if is_from_logs else kind).model_validate(entry)
 
 
 class Cross(StoredSettings):
@@ -60,6 +63,21 @@ class Definitions(Settings):
                     raise ValueError(f"{name!r} uses {member!r}, which is not a feature. {hint}")
                 if name in self.features and (why := self.features[name].member_error(self.features[member])):
                     raise ValueError(f"{name!r} uses {member!r}, which {why}.")
+        for name, sequence in self.log_sequences.items():
+            if sequence.of not in self.features:
+                hint = suggestion(sequence.of, self.features)
+                raise ValueError(f"{name!r} uses {sequence.of!r}, which is not a feature. {hint}")
+            if why := single_id_error(self.features[sequence.of]):
+                raise ValueError(f"{name!r} uses {sequence.of!r}, which {why}.")
+        for name in self.histories:
+            for member in set(self.members_of(name)).intersection(self.from_log_sequences):
+                raise ValueError(f"{name!r} cannot count {member!r}, which depends on earlier rows itself.")
+        for name, columns in self.passed_columns.items():
+            for column in (column for column in columns if find_column(column, self.columns)):
+                raise ValueError(
+                    f"a caller passes the newest items of {name!r} in {column!r}, which a feature reads too. "
+                    "Rename the sequence."
+                )
         resolved = self.model_copy(update={"features": with_inherited_options(self.features)})
         for name in self.fields:
             if resolved._width_of(name) > MAX_CROSS_WIDTH:
@@ -93,6 +111,48 @@ class Definitions(Settings):
             for name, sequence in sequences.items()
             if not sequence.beside
         }
+
+    @property
+    def log_sequences(self) -> dict[str, LogSequence]:
+        """The main lists and side lists that are built from the logs, by name."""
+        return LogSequence.among(self.features)
+
+    @property
+    def from_log_sequences(self) -> list[str]:
+        """The sequences that are built from the logs, and the features that are computed from them."""
+        sequences = self.log_sequences
+        return [name for name in self.features if sequences.keys() & [name, *self.members_of(name)]]
+
+    @property
+    def passed_columns(self) -> dict[str, list[str]]:
+        """For each main list with a short lag, the columns in which a caller passes its newest items."""
+        return {
+            name: [name, *self.sequences[name], time_column(name)]
+            for name, sequence in self.log_sequences.items()
+            if not sequence.beside and sequence.short_lag is not None
+        }
+
+    @property
+    def tables(self) -> list[str]:
+        """The features that have a table of earlier rows: histories, and main lists from the logs."""
+        return self.tables_of(self.features)
+
+    def tables_of(self, fields: Iterable[str]) -> list[str]:
+        """Returns those of the `tables` that these fields are looked up in, directly or through their members."""
+        tables = []
+        for name in fields:
+            feature = self.features.get(name)
+            has_table = isinstance(feature, History) or (
+                isinstance(feature, LogSequence) and not feature.beside
+            )
+            tables += [name] if has_table else self.tables_of(self.members_of(name))
+        return list(dict.fromkeys(tables))
+
+    def counted_by(self, feature: str) -> str:
+        """Returns the feature whose counts stand for this one's: itself, or `of` for items from the logs."""
+        sequences = self.log_sequences
+        found = (sequences[name].of for name in (feature, *self.members_of(feature)) if name in sequences)
+        return next(found, feature)
 
     @property
     def attended(self) -> list[str]:

@@ -5,6 +5,7 @@ from clickcross.features.kinds.buckets import Bucket
 from clickcross.features.kinds.encoders import Encoder
 from clickcross.features.kinds.history import History
 from clickcross.features.kinds.ids import Id
+from clickcross.features.kinds.log_sequence import LogSequence
 from clickcross.features.kinds.number import Number
 from clickcross.features.kinds.sequence import Sequence
 from clickcross.features.kinds.text import Text
@@ -14,4 +15,16 @@ KINDS: dict[str, type[Feature]] = {
     kind.model_fields["type"].default: kind for kind in (Id, Bucket, Number, Text, Time, History, Sequence)
 }
 
-__all__ = ["KINDS", "Bucket", "Encoder", "Feature", "History", "Id", "Number", "Sequence", "Text", "Time"]
+__all__ = [
+    "KINDS",
+    "Bucket",
+    "Encoder",
+    "Feature",
+    "History",
+    "Id",
+    "LogSequence",
+    "Number",
+    "Sequence",
+    "Text",
+    "Time",
+]

@@ -1,6 +1,6 @@
 """What a feature kind may ask about the rows that it reads. `features/encoding/` implements it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -49,3 +49,6 @@ class Reader(Protocol):
 
     def history(self, features: Sequence[str]) -> PastCounts:
         """Returns what these history features know of the rows."""
+
+    def log_sequence(self, main: str) -> Mapping[str, Values]:
+        """Returns the rows' values of a main list that is built from the logs, and of its side lists."""

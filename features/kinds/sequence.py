@@ -77,7 +77,15 @@ class Sequence(Categorical):
     def member_error(self, member: Feature) -> str | None:
         if not isinstance(member, Sequence):
             return "is not a sequence"
+        if type(member) is not type(self):
+            return "comes from elsewhere: either both are built from the logs with `of`, or neither is"
         return "is a side list itself" if member.beside else None
+
+    def pooling_weights(self, values: Values) -> np.ndarray | None:
+        """Its items have no weights of their own, so a row's length decides."""
+        assert values.offsets is not None
+        lengths = np.diff(values.offsets)
+        return np.ones(len(values.codes)) if self.pooling == "sum" else np.repeat(1 / lengths, lengths)
 
     def read(self, name: str, reader: Reader) -> Values:
         lists = [

@@ -42,10 +42,10 @@ class Distribution(BaseModel):
 
 
 def scales_of(encoding: Encoding) -> dict[str, Scale]:
-    """Returns the scale of each feature that is compared. Times and histories are not: no caller sends them."""
+    """Returns the scale of each feature that is compared. Times are not, nor is what the bundle looks up."""
     scales: dict[str, Scale] = {}
     for name, feature in encoding.spec.features.items():
-        if feature.needs_time or name in encoding.spec.histories:
+        if feature.needs_time or encoding.spec.tables_of([name]):
             continue
         if feature.shape == "number":
             scales[name] = "number"

@@ -248,12 +248,12 @@ class CrossReader:
         events = self._events
         spec = encoding.spec
         history: dict[str, dict[str, Path]] = {day: {} for day in days}
-        if days and self._folder and self._fitted and spec.histories.keys() & members:
+        if days and self._folder and self._fitted and (needed := spec.tables_of(members)):
             # This may write history tables, so it needs the write lock.
             with locked_warehouse(self._config):
                 history = HistoryTables(
                     warehouse, events, DayChecks(warehouse, events), self._fitted.spec
-                ).files(self._folder, days, only=members)
+                ).files(self._folder, days, only=needed)
         stored = events.stored_columns([column for member in members for column in spec.columns_of(member)])
         with connect(self._config.source.timezone) as engine:
             row_filter = RowFilter(engine, warehouse, self.spec, where) if where else None

@@ -25,8 +25,10 @@ from clickcross.etl.stages.split import HoldoutSettings
 from clickcross.etl.storage.records import VocabularyRecord
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.automatic import MAX_COUNTED_KEYS, AutoSettings, Choice
+from clickcross.features.encoding.inheritance import with_inherited_options
 from clickcross.features.encoding.labels import Label, Labels, label_columns, parents_first
 from clickcross.features.encoding.spec import Definitions, Spec
+from clickcross.features.kinds import LogSequence
 from clickcross.features.kinds.history import MAX_DAYS
 from clickcross.features.source import Source
 from clickcross.features.stats.day_health import CheckSettings
@@ -91,9 +93,21 @@ class Config(Definitions):
     def _consistent_sections(self) -> Self:
         if find_column(self.source.label, self.columns):
             raise ValueError(f"the label {self.source.label!r} cannot be a feature too.")
+        # With a lag of whole days, the dates in the files' paths will do.
+        by_day = {*self.histories, *self.log_sequences} - self.passed_columns.keys()
         for name, feature in self.features.items():
-            if feature.needs_time and not self.source.time and name not in self.histories:
+            if feature.needs_time and not self.source.time and name not in by_day:
                 raise ValueError(f"the feature {name!r} needs source.time.")
+        for name, columns in self.passed_columns.items():
+            sequence = self.log_sequences[name]
+            delay = self.source.label_delay
+            if sequence.events == "clicks" and as_timedelta(str(sequence.lag)) < as_timedelta(delay):
+                raise ValueError(f"{name!r} needs a lag of at least {delay}, which is source.label_delay.")
+            if find_column(str(self.source.time), columns):
+                raise ValueError(
+                    f"a caller passes the newest items of {name!r} in {self.source.time!r}, which is source.time. "
+                    "Rename the sequence."
+                )
         for name, history in self.histories.items():
             if history.folds and (self.source.time or history.lag > 1):
                 raise ValueError(
@@ -136,15 +150,30 @@ class Config(Definitions):
             for name, history in self.histories.items()
         }
         return Spec.of(
-            self.model_copy(update={"features": self.features | histories}),
+            self.model_copy(update={"features": self.features | histories | self._fitted_sequences()}),
             self.source.timezone,
             self.source.null,
             self.labels,
         )
 
+    def least_lag(self, uses_clicks: bool = True) -> int:
+        """Returns how many days before a row's day the newest whole day lies that serving can know."""
+        return 1 + (ceil(as_timedelta(self.source.label_delay) / timedelta(1)) if uses_clicks else 0)
+
+    def _fitted_sequences(self) -> dict[str, LogSequence]:
+        """Those with a lag of whole days, which is raised as a history's is."""
+        check_time = {} if self.source.time else {"check_time": False}
+        return {
+            name: sequence.model_copy(
+                update={"lag": max(sequence.lag, self.least_lag(sequence.events == "clicks")), **check_time}
+            )
+            for name, sequence in LogSequence.among(with_inherited_options(self.features)).items()
+            if isinstance(sequence.lag, int)
+        }
+
     def _history_options(self, lag: int = 1, folds: int | None = None) -> dict[str, Any]:
         """The lag is raised so that a history counts only mature rows. Without times, it may need folds."""
-        lag = max(lag, 1 + ceil(as_timedelta(self.source.label_delay) / timedelta(1)))
+        lag = max(lag, self.least_lag())
         if self.source.time:
             return {"lag": lag}
         # With a longer lag, serving would not have the day that training counted by folds.
@@ -183,8 +212,9 @@ class Config(Definitions):
 
     @property
     def history_reach(self) -> int:
-        """How many days before a row its history features may count."""
+        """How many days before a row its history features and sequences may reach."""
         reaches = [history.lag + history.days - 1 for history in self.spec.histories.values()]
+        reaches += [sequence.reach for sequence in self.spec.log_sequences.values()]
         if self.auto.counts and (automatic := self.automatic_history)["days"] > 0:
             reaches.append(automatic["lag"] + automatic["days"] - 1)
         return max(reaches, default=0)

@@ -123,7 +123,7 @@ def forget(
         # `checks` repeats why a file is held, which may have quoted a value.
         day_checks = DayChecks(warehouse, events)
         day_checks.save()
-        _rebuild(config, warehouse, events, bundles)
+        _rebuild(config, warehouse, events, bundles, any(spec.log_sequences for spec in specs))
         for path in [registry.work_path, *registry.unfinished(), *children(registry.path, ".draft-*")]:
             remove(path)
         vacuum.purge(warehouse)
@@ -246,15 +246,18 @@ def _intact_bundles(registry: Registry) -> list[Path]:
 
 def _features_with_values(events: Events, specs: Iterable[Spec]) -> dict[str, CountedFeature]:
     """Returns the features whose vocabularies hold raw values, by their definitions."""
-    return {
-        spec.definition_of(name): counted
-        for spec in specs
-        for name, counted in counted_features(events, spec, spec.features).items()
-        if counted.feature.stores_raw_values
-    }
+    features = {}
+    for spec in specs:
+        counted = counted_features(events, spec, spec.features)
+        for name, feature in spec.features.items():
+            if feature.stores_raw_values:
+                features[spec.definition_of(name)] = counted[spec.counted_by(name)]
+    return features
 
 
-def _rebuild(config: Config, warehouse: Warehouse, events: Events, bundles: Sequence[Path]) -> None:
+def _rebuild(
+    config: Config, warehouse: Warehouse, events: Events, bundles: Sequence[Path], has_sequences: bool
+) -> None:
     """Rebuilds every day and history table that was built from erased rows."""
     remove(warehouse.history)
     CountStage(warehouse, events, config.spec).update([])
@@ -262,7 +265,9 @@ def _rebuild(config: Config, warehouse: Warehouse, events: Events, bundles: Sequ
         fitted = encoding_for_backfill(config, warehouse, events, list(events.days))
         spec = current_spec(config, warehouse)
         EncodeStage(warehouse, events, spec, fitted.id).update([])
-        CrossStatsStage(warehouse, events, spec, config.cross_stats.max_cells, fitted.id).update([])
+        # A sequence carries an erased value into the cells of later days, whose own rows have not changed.
+        later = warehouse.cross_stats.snapshot().record["days"] if has_sequences else []
+        CrossStatsStage(warehouse, events, spec, config.cross_stats.max_cells, fitted.id).update(later)
     for bundle in filter(ServedHistory.installed_in, bundles):
         refresh_history(config, warehouse, events, bundle, None)
         ServedHistory.load(bundle).remove_others(bundle)

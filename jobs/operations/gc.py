@@ -1,7 +1,7 @@
 """`gc`: frees what is past the retention, except what the champion or its predecessor needs."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from clickcross.etl.maintenance import vacuum
 from clickcross.etl.maintenance.retention import expire
 from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.events import Events
+from clickcross.etl.stages.sequences import plan_table
 from clickcross.etl.storage.encodings import drop_encodings
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.jobs.config.schema import Config, ConfigLike, load_config
@@ -67,9 +68,10 @@ def gc(config: ConfigLike = "clickcross.yaml") -> GcResult:
             *children(registry.path, ".draft-*"),
             *children(warehouse.vocabulary.path, ".draft-*"),
         ]
+        needed = _needed_sequence_tables(config, warehouse)
         spare = [
             *children(registry.work_path),
-            *children(warehouse.history),
+            *(path for path in children(warehouse.history) if path.name not in needed),
             *vacuum.unlisted_files(warehouse),
         ]
         dead += [path for path in spare if vacuum.is_older(path, retention)]
@@ -92,6 +94,21 @@ def _expire_days(config: Config, warehouse: Warehouse) -> dict[str, list[str]]:
     while days and day_checks.of(days[-1]).state == "unchecked":
         days.pop()
     return expire(warehouse, config.retention, days, config.history_reach) if days else {}
+
+
+def _needed_sequence_tables(config: Config, warehouse: Warehouse) -> set[str]:
+    """The next run encodes the window again, and builds its new day's table from the newest one."""
+    spec = config.spec
+    if not spec.log_sequences:
+        return set()
+    day_checks = DayChecks(warehouse, Events(warehouse, config.source))
+    window = list(map(date.fromisoformat, day_checks.window(None, config.train.window_days)))
+    days = [*window, *(day + timedelta(1) for day in window[-1:])]
+    return {
+        plan_table(day_checks, spec, name, day).file
+        for name in spec.tables_of(spec.log_sequences)
+        for day in days
+    }
 
 
 def _expire_bundles(

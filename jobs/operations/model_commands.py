@@ -113,7 +113,7 @@ def rollback(config: ConfigLike = "clickcross.yaml", *, model: str | None = None
 
 def _refresh_champion(config: Config, registry: Registry) -> ChampionResult:
     """Refreshes the new champion's history values, unless a run is under way and will do so."""
-    if Encoding.stored_spec(registry.folder()).histories:
+    if Encoding.stored_spec(registry.folder()).tables:
         with suppress(LockHeld), locked_warehouse(config, wait=False) as warehouse:
             refresh_history(config, warehouse, Events(warehouse, config.source), registry.folder(), None)
     return _champion(registry)

@@ -1,4 +1,4 @@
-"""Keeping a bundle's history features up to date."""
+"""Keeping a bundle's history features and sequences up to date."""
 
 from datetime import date, timedelta
 from pathlib import Path
@@ -7,6 +7,7 @@ from statistics import median
 from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.events import Events
 from clickcross.etl.stages.history import HistoryTables, source_days
+from clickcross.etl.stages.sequences import plan_table
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.jobs.config.schema import Config
@@ -20,7 +21,7 @@ def refresh_history(
 ) -> None:
     """Gives a bundle the history values for the day after the newest complete one. They never move back in time."""
     spec = Encoding.stored_spec(bundle)
-    if not spec.histories:
+    if not spec.tables:
         return
     day_checks = DayChecks(warehouse, events)
     if until and (served := ServedHistory.installed_in(bundle)):
@@ -31,15 +32,26 @@ def refresh_history(
             usable[-1] < config.today() and _reaches_its_end(events, usable)
         )
         day = date.fromisoformat(usable[-1]) + timedelta(is_complete)
-        if not config.source.time and spec.automatic and _day_has_only_grown(bundle, day_checks, day):
+        may_be_undated = not (config.source.time or spec.log_sequences)
+        if may_be_undated and spec.automatic and _day_has_only_grown(bundle, day_checks, day):
             return
-        paths = HistoryTables(warehouse, events, day_checks, spec).files(bundle, [str(day)])[str(day)]
+        tables = HistoryTables(warehouse, events, day_checks, spec)
+        whole_days = [name for name in spec.tables if name not in spec.passed_columns]
+        paths = tables.files(bundle, [str(day)], whole_days)[str(day)]
         counted = [
             date.fromisoformat(past)
             for history in spec.histories.values()
             if history.check_time
             for past in source_days(day_checks, history, str(day))
         ]
+        for name in spec.tables_of(spec.log_sequences):
+            sequence = spec.log_sequences[name]
+            if sequence.short_lag is not None:
+                # The table of the newest day that has all its items. The caller passes the later ones.
+                counted.append(newest := day - timedelta(config.least_lag(sequence.events == "clicks")))
+                paths |= tables.files(bundle, [str(newest)], [name])[str(newest)]
+            elif sequence.check_time:
+                counted += map(date.fromisoformat, plan_table(day_checks, spec, name, day).days)
         files = {name: path.name for name, path in paths.items()}
         ServedHistory(day=day, counted_until=max(counted, default=None), files=files).install(bundle, paths)
 

@@ -24,7 +24,9 @@ class Staleness:
         self._created = manifest.created
         self._day = served.day if served and manifest.day != str(UNDATED) else None
         # Until the daily run they are a day behind, or as many as the logs are expected to lag.
-        self._allowed_days = min((history.lag for history in encoding.spec.histories.values()), default=1)
+        looked_up = encoding.spec.histories | encoding.spec.log_sequences
+        lags = (feature.lag if isinstance(feature.lag, int) else 1 for feature in looked_up.values())
+        self._allowed_days = min(lags, default=1)
 
     @property
     def applies(self) -> bool:

@@ -66,6 +66,12 @@ def _row_schema(scorer: Scorer) -> dict[str, Any]:
             "type": ["string", "number", "boolean", "null", *(["array", "object"] if is_list else [])],
             "description": f"Read by {', '.join(readers)}." if readers else "The time of the impression.",
         }
+    for name, columns in spec.passed_columns.items():
+        newest = {
+            "type": ["array", "string", "null"],
+            "description": f"The newest items of {name}; required.",
+        }
+        properties |= dict.fromkeys(columns, newest)
     description = f"The columns of {scorer.manifest.id}. An absent one is missing, and others are ignored."
     return {"type": "object", "description": description, "properties": properties}
 

@@ -12,6 +12,7 @@ import torch
 from clickcross.common import progress
 from clickcross.common.columns import name_key
 from clickcross.etl.stages.events import LabelledRows
+from clickcross.features import ragged
 from clickcross.features.encoding.encoded import Field, joined_field
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import load_history_tables
@@ -99,7 +100,11 @@ def _permuted(
         donated = whole.sliced(donors[rows])
         encoded.append(intact := _encode(encoding, raw))
         for name, derived in sources.items():
-            read = set(map(name_key, spec.columns_of(name)))
+            read = {
+                name_key(column)
+                for field in _with_side_lists(spec, name)
+                for column in spec.columns_of(field)
+            }
             columns = {key: column for key, column in donated.columns.items() if name_key(key) in read}
             times = donated.times if spec.features[name].needs_time else raw.times
             permuted = _encode(encoding, raw._replace(columns={**raw.columns, **columns}, times=times))
@@ -109,8 +114,24 @@ def _permuted(
     intact = _concatenate(encoded)
     for name in spec.fields:
         if name not in sources:
-            yield name, slice(None), model.logits_of(intact | {name: intact[name].take(donors)})
+            yield name, slice(None), model.logits_of(intact | _donated(spec, intact, name, donors))
             progress.report(PROGRESS_TITLE, done := done + whole.rows, len(spec.fields) * whole.rows)
+
+
+def _with_side_lists(spec: Spec, name: str) -> list[str]:
+    return [name, *spec.sequences.get(name, ())]
+
+
+def _donated(spec: Spec, fields: Mapping[str, Field], name: str, donors: np.ndarray) -> dict[str, Field]:
+    """Returns one field as the donors have it. A sequence's lists stay aligned."""
+    if isinstance(bag := fields[name], ragged.Bag) and any(
+        name in sides for sides in spec.sequences.values()
+    ):
+        # The donor's items are cut or repeated to the row's own length.
+        donor = donors[ragged.rows_of(bag.offsets)]
+        items = bag.offsets[donor] + ragged.positions_of(bag.offsets) % np.diff(bag.offsets)[donor]
+        return {name: bag._replace(ids=bag.ids[items])}
+    return {field: fields[field].take(donors) for field in _with_side_lists(spec, name)}
 
 
 def _encode(encoding: Encoding, raw: RawRows) -> dict[str, Field]:
