@@ -117,7 +117,8 @@ class SequenceTables:
                 "path of each log file."
             )
         built = {path.name for path in children(self._warehouse.history)}
-        if steps := {name: steps for name in names if (steps := list(self._steps(name, files, built)))}:
+        steps = {name: list(self._steps(name, files, built)) for name in names}
+        if any(steps.values()):
             self._build(steps)
         return files
 
@@ -138,7 +139,7 @@ class SequenceTables:
             yield Step(plan, base.file if base else None, new_days)
 
     def _build(self, steps: dict[str, list[Step]]) -> None:
-        builders = {name: TableBuilder(self._spec, name) for name in steps}
+        builders = {name: TableBuilder(self._spec, name) for name in steps if steps[name]}
         gathers = [
             GatherTask(builder, day, groups, self._events.stored_columns(builder.columns))
             for name, builder in builders.items()
