@@ -25,7 +25,9 @@ def erase_values(bundle: Path, encoding: Encoding, ids: Mapping[str, np.ndarray]
     network = Network(Fields.of(encoding), manifest.model)
     network.load_state_dict(load_tensors(bundle / WEIGHTS_FILE))
     state = load_tensors(bundle / OPTIMIZER_FILE)
-    for table_name, table in (("wide", network.wide), ("deep", network.deep)):
+    for table_name, table in network.all_tables.items():
+        if table_name not in network.table_fields:
+            continue
         for name, start in zip(table.names, table.starts, strict=True):
             if name in ids:
                 rows = start + ids[name]

@@ -49,8 +49,16 @@ def save_model(bundle: Path, folder: Path, model: "Model") -> None:
     redacted_manifest(bundle).save(folder / BUNDLE_FOLDER)
 
 
-def _load_pyfunc(folder: str) -> "Scorer":
+class _EveryLabel:
+    """A scorer whose `predict`, which is all that MLflow calls, gives a column for each label."""
+
+    def __init__(self, scorer: "Scorer") -> None:
+        self.predict = scorer.predict_labels
+
+
+def _load_pyfunc(folder: str) -> "Scorer | _EveryLabel":
     """What `mlflow.pyfunc.load_model` calls. The import is here so that saving a model need not wait for it."""
     from clickcross.serving.scorer import Scorer
 
-    return Scorer(Path(folder, BUNDLE_FOLDER))
+    scorer = Scorer(Path(folder, BUNDLE_FOLDER))
+    return scorer if len(scorer.outputs) == 1 else _EveryLabel(scorer)

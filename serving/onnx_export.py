@@ -10,7 +10,8 @@ from torch import nn
 
 from clickcross.common.errors import ClickcrossError
 from clickcross.features.encoding.matrices import NetworkInputs
-from clickcross.serving.onnx_network import OUTPUT, import_runtime, named_inputs
+from clickcross.serving.onnx_network import import_runtime, named_inputs
+from clickcross.serving.outputs import output_names
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
 from clickcross.train.nn.network import Network
@@ -43,7 +44,7 @@ def write_onnx(network: Network, fields: Fields, path: Path) -> float:
                 tuple(example.values()),
                 path,
                 input_names=list(example),
-                output_names=[OUTPUT],
+                output_names=output_names(fields.labels),
                 dynamic_shapes=(tuple({0: length} for length in lengths),),
                 verbose=False,
             )
@@ -57,9 +58,10 @@ def write_onnx(network: Network, fields: Fields, path: Path) -> float:
     difference = 0.0
     for rows in CHECKED_ROWS:
         inputs = _random_inputs(fields, rows)
-        (exported,) = session.run([OUTPUT], {name: tensor.numpy() for name, tensor in inputs.items()})
+        exported = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
         with torch.no_grad():
-            difference = np.max([difference, np.abs(exported - flat(*inputs.values()).numpy()).max()])
+            expected = torch.stack(flat(*inputs.values())).numpy()
+        difference = np.max([difference, np.abs(np.stack(exported) - expected).max()])
     if not difference <= TOLERANCE:
         raise ClickcrossError(
             f"The exported model differs from torch's by {difference:.2g}, so it is not kept."
@@ -68,7 +70,7 @@ def write_onnx(network: Network, fields: Fields, path: Path) -> float:
 
 
 class _FlatInputs(nn.Module):
-    """Wraps a network so that it takes the arrays of `Preparer.inputs`, and returns probabilities."""
+    """Wraps a network so that it takes the arrays of `Preparer.inputs`, and returns each label's probabilities."""
 
     def __init__(self, network: Network, fields: Fields) -> None:
         super().__init__()
@@ -76,10 +78,11 @@ class _FlatInputs(nn.Module):
         self.layout = fields.layout
         self.has_numbers = bool(fields.of_shape("number"))
 
-    def forward(self, *arrays: torch.Tensor) -> torch.Tensor:
+    def forward(self, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
         bags = (Items(*arrays[index : index + 3]) for index in range(1 + self.has_numbers, len(arrays), 3))
         numbers = arrays[1] if self.has_numbers else None
-        return self.network(Features(self.layout, arrays[0], numbers, tuple(bags))).sigmoid()
+        features = Features(self.layout, arrays[0], numbers, tuple(bags))
+        return self.network.label_probabilities(features).unbind(1)
 
 
 def _random_inputs(fields: Fields, rows: int) -> dict[str, torch.Tensor]:
@@ -90,9 +93,11 @@ def _random_inputs(fields: Fields, rows: int) -> dict[str, torch.Tensor]:
     if count := len(fields.of_shape("number")):
         numbers = np.where(rng.random((rows, count)) < 0.2, np.nan, rng.normal(size=(rows, count)))
         numbers = numbers.astype(np.float32)
+    lengths = {name: rng.integers(1, 4, rows) for name in fields.of_shape("bag")}
+    lengths |= {side: lengths[main] for main, sides in fields.sequences.items() for side in sides}
     bags = []
     for name in fields.of_shape("bag"):
-        item_rows = np.repeat(np.arange(rows, dtype=np.int32), rng.integers(1, 4, rows))
+        item_rows = np.repeat(np.arange(rows, dtype=np.int32), lengths[name])
         item_ids = rng.integers(fields.sizes[name], size=len(item_rows), dtype=np.int32)
         bags.append((item_rows, item_ids, rng.random(len(item_rows), np.float32)))
     inputs = named_inputs(NetworkInputs(ids, numbers, bags))

@@ -1,6 +1,6 @@
 """A trained network in torch, with the encoding that feeds it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -37,11 +37,16 @@ class Predictor:
                 f"The weights in {weights.parent} do not fit the model {model.name}: {error}"
             ) from None
         self._frozen = self.network.frozen()
+        self._frozen_labels = self.network.frozen_labels()
         self._batch_rows = min(FORWARD_ROWS, self.network.model.micro_batch_rows)
 
     def logits(self, raw: RawRows) -> torch.Tensor:
         """Returns each raw row's logit."""
-        return torch.from_numpy(self._forward(self.batches(raw)))
+        return torch.from_numpy(_forward(self._frozen, self.batches(raw)))
+
+    def label_logits(self, raw: RawRows) -> torch.Tensor:
+        """Returns the logits [rows, labels] of raw rows, the click first."""
+        return torch.from_numpy(_forward(self._frozen_labels, self.batches(raw)))
 
     def batches(self, raw: RawRows) -> Iterator[Features]:
         """Encodes the rows, and yields them in batches for the network."""
@@ -63,20 +68,27 @@ class Predictor:
         first = next(iter(fields.values()))
         rows = len(first.offsets) - 1 if isinstance(first, Bag) else len(first)
         edges = [*range(0, max(rows, 1), self._batch_rows), rows]
-        return torch.from_numpy(self._forward(collate(self.fields.layout, [list(fields.values())], edges)))
-
-    def predict_logits(self, encoded: Encoded) -> np.ndarray:
-        """Returns the logits of encoded rows."""
-        return self._forward(self.batches_of(encoded))
+        batches = collate(self.fields.layout, [list(fields.values())], edges)
+        return torch.from_numpy(_forward(self._frozen, batches))
 
     def predict(self, encoded: Encoded) -> np.ndarray:
         """Returns the click probabilities of encoded rows."""
-        return _sigmoid(self.predict_logits(encoded))
+        return _sigmoid(_forward(self._frozen, self.batches_of(encoded)))
 
-    def _forward(self, batches: Iterable[Features]) -> np.ndarray:
-        with torch.inference_mode():
-            parts = list(map(self._frozen, batches))
-        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+    def predict_label_logits(self, encoded: Encoded) -> np.ndarray:
+        """Returns the logits [rows, labels] of encoded rows, the click first."""
+        return _forward(self._frozen_labels, self.batches_of(encoded))
+
+    def predict_labels(self, encoded: Encoded) -> np.ndarray:
+        """Returns the probabilities [rows, labels] of encoded rows, the click first."""
+        logits = self.predict_label_logits(encoded)
+        return _sigmoid(logits.ravel()).reshape(logits.shape)
+
+
+def _forward(network: Callable[[Features], np.ndarray], batches: Iterable[Features]) -> np.ndarray:
+    with torch.inference_mode():
+        parts = list(map(network, batches))
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 @kernel

@@ -10,6 +10,7 @@ import pyarrow as pa
 from clickcross.common.errors import InputError, needing_full_install
 from clickcross.features.encoding.rows import RawRows
 from clickcross.serving.onnx_network import ONNX_FILE, OnnxNetwork
+from clickcross.serving.outputs import output_names
 from clickcross.serving.preparer import Preparer, Problems, in_bundle
 from clickcross.serving.row_selector import Rows
 from clickcross.train.engine.outcome import WEIGHTS_FILE
@@ -29,12 +30,16 @@ class Scorer(Preparer):
         threads: The most threads for a forward pass; by default one for each core. For a bundle this sets torch's
             number, which holds for the whole process.
 
+    Attributes:
+        outputs: `p_click`, and `p_NAME` for each further label.
+
     Raises:
         InputError: There is no bundle there, or it is damaged.
     """
 
     def __init__(self, bundle: str | Path, threads: int | None = None) -> None:
         super().__init__(bundle)
+        self.outputs = output_names(self.encoding.spec.labels)
         self._network: OnnxNetwork | Predictor
         if (self.folder / ONNX_FILE).exists():
             self._network = OnnxNetwork(self.folder, threads)
@@ -79,8 +84,27 @@ class Scorer(Preparer):
         shared, raw = self.raw_candidates(context, candidates)
         return self.probabilities(raw, Problems(), shared)
 
+    def predict_labels(self, rows: Rows) -> dict[str, np.ndarray]:
+        """Returns what `predict` does for every label, under the names in `outputs`.
+
+        Each is a probability among all impressions, so a label that follows the click is never above the click.
+
+        Raises:
+            InputError: A column is missing, or its values cannot be read.
+        """
+        return self.label_probabilities(self.raw(rows), Problems())
+
+    def rank_labels(self, context: Mapping[str, Any], candidates: Rows) -> dict[str, np.ndarray]:
+        """Returns what `rank` does for every label, under the names in `outputs`.
+
+        Raises:
+            InputError: A column is missing, or its values cannot be read.
+        """
+        shared, raw = self.raw_candidates(context, candidates)
+        return self.label_probabilities(raw, Problems(), shared)
+
     def explain(self, rows: Rows) -> pa.Table:
-        """Returns what each feature and cross adds to each row's logit.
+        """Returns what each feature and cross adds to each row's logit of a click.
 
         Args:
             rows: As for `predict`.
@@ -115,6 +139,15 @@ class Scorer(Preparer):
         parts = list(map(self._network.predict, self.checked(raw, problems, context)))
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
-    def logits(self, raw: RawRows, problems: Problems) -> np.ndarray:
-        """Returns the logits of rows that `raw` has read, and adds to `problems`."""
-        return np.concatenate(list(map(self._network.predict_logits, self.checked(raw, problems))))
+    def label_probabilities(
+        self, raw: RawRows, problems: Problems, context: RawRows | None = None
+    ) -> dict[str, np.ndarray]:
+        """Returns what `probabilities` does for every label, under the names in `outputs`."""
+        if len(self.outputs) == 1:
+            return {self.outputs[0]: self.probabilities(raw, problems, context)}
+        parts = map(self._network.predict_labels, self.checked(raw, problems, context))
+        return dict(zip(self.outputs, np.concatenate(list(parts)).T.copy(), strict=True))
+
+    def label_logits(self, raw: RawRows, problems: Problems) -> np.ndarray:
+        """Returns the logits [rows, labels] of rows that `raw` has read, and adds to `problems`."""
+        return np.concatenate(list(map(self._network.predict_label_logits, self.checked(raw, problems))))

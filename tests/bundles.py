@@ -4,12 +4,16 @@ import shutil
 from datetime import timedelta
 
 import numpy as np
+import torch
 from safetensors.numpy import load_file, save_file
 from support import released_project
 
 from clickcross.serving.bundle import Checksum, Manifest
 from clickcross.serving.model_registry import Registry
+from clickcross.train.data.fields import Fields
 from clickcross.train.engine.outcome import WEIGHTS_FILE
+from clickcross.train.nn.network import Network
+from clickcross.train.tensor_files import save_tensors
 
 
 def stored_registry(folder):
@@ -43,3 +47,20 @@ def damage(path):
     content = bytearray(path.read_bytes())
     content[-4] ^= 1
     path.write_bytes(content)
+
+
+def untrained_bundle(folder, encoding, **model):
+    """A bundle of this encoding with random weights, whose other records are a stored one's. Returns its folder."""
+    manifest = Manifest.load(stored_registry(folder)[1].folder())
+    manifest.config["model"] = model
+    manifest.checksums = {}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = Network(Fields.of(encoding), manifest.model)
+        for table in network.all_tables.values():
+            table.weight.normal_(0, 0.3)
+    (bundle := folder / "bundle").mkdir()
+    save_tensors(bundle / WEIGHTS_FILE, network.state_dict())
+    encoding.save(bundle)
+    manifest.save(bundle)
+    return bundle

@@ -1,8 +1,9 @@
 """`evaluate`: a model's metrics, with intervals, on labelled rows of the user's own."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -19,6 +20,7 @@ from clickcross.common.errors import InputError
 from clickcross.common.row_order import time_of
 from clickcross.etl.ingest.load.event_parser import BAD_WEIGHT, MAX_WEIGHT
 from clickcross.etl.readers.base import LogFile
+from clickcross.features.encoding.labels import CLICK, label_columns, read_labels
 from clickcross.features.parsing.labels import NOT_BINARY, LabelReader
 from clickcross.features.parsing.numbers import parse_numbers
 from clickcross.features.parsing.times import as_timestamps
@@ -33,6 +35,7 @@ from clickcross.serving.row_times import times_of
 from clickcross.serving.scorer import Scorer
 from clickcross.train.evaluation.breakdowns import Scores
 from clickcross.train.evaluation.intervals import Estimates, ScoreTable
+from clickcross.train.evaluation.labels import scores_by_label
 from clickcross.train.settings import MetricSettings
 
 if TYPE_CHECKING:
@@ -50,8 +53,9 @@ class Evaluation(Estimates):
         user: The column by which one user's rows counted as one observation, if any.
         segments: The metrics by column and value, for each column's commonest values.
         rejected: The number of rows that were left out for their label or weight.
-        unreadable: For each numeric feature, how many values were not numbers and counted as missing.
+        unreadable: For each feature, how many values could not be read and counted as missing.
         seconds: The time taken, by stage.
+        labels: The metrics of each further label, on the rows that have it. Its `clicks` are its positives.
     """
 
     model_id: str
@@ -60,6 +64,7 @@ class Evaluation(Estimates):
     rejected: int
     unreadable: dict[str, int]
     seconds: dict[str, float]
+    labels: dict[str, Estimates]
 
 
 def evaluate(
@@ -97,20 +102,27 @@ def evaluate(
         asked = [by] if isinstance(by, str) else list(dict.fromkeys(by or ()))
         configured = _metric_settings(scorer, model, config)
         needed = [source.label, *filter(None, [source.weight]), *asked]
-        # Where the query makes a column of `metrics`, raw logs lack it.
-        made = [name for name in configured.columns if match_column(name, source.query_words)]
-        with open_rows(file, scorer, config, table, sql, spark, extra=[*needed, *configured.columns]) as rows:
+        # Where the query makes a column of `metrics` or a further label, raw logs lack it.
+        optional = [*configured.columns, *label_columns(scorer.encoding.spec.labels).values()]
+        made = [name for name in optional if match_column(name, source.query_words)]
+        with open_rows(file, scorer, config, table, sql, spark, extra=[*needed, *optional]) as rows:
             results = rows.query_results(sql, [*needed, *made], is_labelled=True)
             logs = [log for log in (rows.logs if results is None else chain(*results)) if log.columns]
             settings = _usable_settings(configured, None if by is None else asked, logs)
             labelled = _LabelledFiles(scorer, settings)
-            with ScoreTable.open(settings) as scores:
+            with ExitStack() as stack:
+                tables = {
+                    name: stack.enter_context(ScoreTable.open(settings))
+                    for name in (CLICK, *scorer.encoding.spec.labels)
+                }
                 for log in logs:
-                    labelled.score(log, scores)
+                    labelled.score(log, tables)
+                scores = tables.pop(CLICK)
                 labelled.require_usable(str(file), scores.rows)
                 overall = scores.overall()
                 _require_both_classes(overall, source.label, str(file))
                 segments = {column: scores.segments(column) for column in settings.by}
+                labels = _label_estimates(tables, str(file))
     return Evaluation(
         **vars(overall),
         model_id=scorer.manifest.id,
@@ -119,7 +131,15 @@ def evaluate(
         rejected=labelled.rejected,
         unreadable=report_problems(labelled.problems),
         seconds=seconds,
+        labels=labels,
     )
+
+
+def _label_estimates(tables: dict[str, ScoreTable], where: str) -> dict[str, Estimates]:
+    for name, scores in tables.items():
+        if not scores.rows:
+            logger.warning("No row of %s has the label %r, so it has no metrics.", where, name)
+    return {name: scores.overall() for name, scores in tables.items() if scores.rows}
 
 
 def _metric_settings(scorer: Scorer, model: str | Path | None, config: ConfigLike) -> MetricSettings:
@@ -163,22 +183,25 @@ class _LabelledFiles:
         self._settings = settings
         self._first_problem = ""
         self._learned = 0
+        self._without_parent = Counter[str]()
         self._drift = FileDrift(scorer)
         self.rejected = 0
         self.problems = Problems()
 
-    def score(self, log: LogFile, scores: ScoreTable) -> None:
-        """Adds a file's rows to `scores`."""
+    def score(self, log: LogFile, tables: dict[str, ScoreTable]) -> None:
+        """Adds a file's rows to each label's table."""
         source = self._source
         try:
             label = log.require_scalar(source.label)
         except InputError as error:
             raise InputError(f"`evaluate` needs each row's label. {error}") from None
         weight = source.weight and log.require_scalar(source.weight)
-        read_labels = LabelReader(f"column {label!r} of {log.where}", source.positive)
+        read_clicks = LabelReader(f"column {label!r} of {log.where}", source.positive)
+        spec = self._scorer.encoding.spec
+        further = [name for name in label_columns(spec.labels).values() if match_column(name, log.columns)]
         log = with_absent_columns(log, self._scorer)
         for batch, _ in log.numbered(raise_on_malformed(log.path)):
-            labels = read_labels(self._texts(batch, label))
+            labels = read_clicks(self._texts(batch, label))
             weights = parse_numbers(self._texts(batch, weight))[0] if weight else np.ones(len(batch))
             is_good = self._check(labels >= 0, NOT_BINARY, batch, label)
             if weight:
@@ -189,9 +212,15 @@ class _LabelledFiles:
             batch = batch.filter(is_good)
             self._count_learned(batch)
             raw = self._drift.raw_rows(log, batch)
-            logits = torch.from_numpy(self._scorer.logits(raw, self.problems))
+            logits = torch.from_numpy(self._scorer.label_logits(raw, self.problems))
             ids = {name: as_ids(name, self._texts(batch, name)) for name in self._settings.columns}
-            scores.add(Scores(logits, torch.tensor(labels[is_good]), torch.tensor(weights[is_good]), ids))
+            clicks = Scores(logits[:, 0], torch.tensor(labels[is_good]), torch.tensor(weights[is_good]), ids)
+            values = read_labels(
+                spec.labels, {name: self._texts(batch, name) for name in further}, labels[is_good]
+            )
+            self._without_parent.update(values.without_parent)
+            for name, scores in ({CLICK: clicks} | scores_by_label(clicks, logits, values.values)).items():
+                tables[name].add(scores)
             progress.report("Scoring", self.problems.rows, 0)
 
     def require_usable(self, where: str, rows: int) -> None:
@@ -206,6 +235,12 @@ class _LabelledFiles:
             raise InputError(f"{where} has no rows to evaluate.")
         self.problems.require_readable(where)
         self._drift.report()
+        for name, count in (+self._without_parent).items():
+            logger.warning(
+                "%s: %s rows are positive without the label that it follows, and count as 0.",
+                name,
+                f"{count:,}",
+            )
         if self._learned:
             logger.warning(
                 "%s of the rows are no newer than the model's. If it has learned them, the metrics are too good.",

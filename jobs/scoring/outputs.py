@@ -1,7 +1,7 @@
 """Writes rows, atomically, as CSV, TSV, JSON lines, Parquet or a Delta table."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from deltalake import write_deltalake
 
+from clickcross.common.columns import find_column
 from clickcross.common.errors import InputError
 from clickcross.common.paths import atomically, children
 from clickcross.etl.ingest.load.event_files import align_columns
@@ -17,8 +18,8 @@ from clickcross.etl.ingest.sql_step.schemas import spark_type
 from clickcross.etl.storage.s3 import require_plain_url, storage_options
 from clickcross.etl.storage.table import open_delta
 from clickcross.features.parsing.values import as_text, is_list, text_type
+from clickcross.serving.outputs import CLICK_OUTPUT
 
-SCORE_COLUMN = "p_click"
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 FILE_SUFFIXES = ".parquet, .csv, .tsv or .jsonl (the last three also with .gz)"
@@ -35,7 +36,7 @@ def writer_for(out: Path) -> Writer:
     """
     suffix, compression = _suffixes(out)
     if (out / "_delta_log").is_dir():
-        if SCORE_COLUMN not in [field.name for field in open_delta(out).schema().fields]:
+        if CLICK_OUTPUT not in [field.name for field in open_delta(out).schema().fields]:
             raise InputError(f"--out would replace the table {out}, which holds no scores. Name a new one.")
     elif children(out) or (out.is_dir() and suffix not in ("", ".delta")):
         raise InputError(f"--out must name a new file or table, and {out} is a folder.")
@@ -141,3 +142,10 @@ def cast_to_schema(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
         ],
         schema=schema,
     )
+
+
+def require_no_outputs(outputs: Iterable[str], columns: Sequence[str], where: str) -> None:
+    """Raises `InputError` if the rows to score already have a column that scoring would add."""
+    for name in outputs:
+        if find_column(name, columns):
+            raise InputError(f"{where} has a column {name!r} already.")

@@ -12,16 +12,15 @@ import numpy as np
 import pyarrow as pa
 
 from clickcross.common import progress
-from clickcross.common.columns import find_column
-from clickcross.common.errors import InputError
 from clickcross.common.paths import parse_path
 from clickcross.etl.readers.base import LogFile
 from clickcross.jobs.config.schema import ConfigLike
 from clickcross.jobs.scoring.file_drift import FileDrift
 from clickcross.jobs.scoring.inputs import raise_on_malformed, with_absent_columns
-from clickcross.jobs.scoring.outputs import SCORE_COLUMN, cast_to_schema, writer_for
+from clickcross.jobs.scoring.outputs import cast_to_schema, require_no_outputs, writer_for
 from clickcross.jobs.scoring.rows import find_bundle, open_rows, report_problems
 from clickcross.serving.drift.report import DriftReport
+from clickcross.serving.outputs import CLICK_OUTPUT
 from clickcross.serving.preparer import Problems
 from clickcross.serving.scorer import Scorer
 
@@ -40,7 +39,7 @@ class ScoreResult:
         rows: The number of rows written, including filtered ones.
         out: The file or Delta table.
         filtered: The number of rows that the SQL step left out, which have no score.
-        unreadable: For each numeric feature, how many values were not numbers and counted as missing.
+        unreadable: For each feature, how many values could not be read and counted as missing.
         seconds: The time taken, by stage.
         drift: How the scored rows compare with those in training.
     """
@@ -64,7 +63,7 @@ def score(
     sql: bool | None = None,
     spark: "SparkSession | None" = None,
 ) -> ScoreResult:
-    """Copies rows, in order, with a `p_click` column of click probabilities.
+    """Copies rows, in order, with a `p_click` column of click probabilities, and `p_NAME` for each further label.
 
     Args:
         file: A file, folder, glob or Delta table; or, with `table`, the name of a table in Spark's catalog.
@@ -89,22 +88,19 @@ def score(
         scorer = Scorer(find_bundle(model, config))
         rows = stack.enter_context(open_rows(file, scorer, config, table, sql, spark, out=out))
         schema = rows.schema
-        if find_column(SCORE_COLUMN, schema.names):
-            raise InputError(f"{file} has a column {SCORE_COLUMN!r} already.")
+        require_no_outputs(scorer.outputs, schema.names, str(file))
 
         file_scorer = _FileScorer(scorer)
         if (results := rows.query_results(sql)) is not None:
             scored_files = map(file_scorer.score_query_result, rows.logs, results, strict=True)
         else:
             scored_files = map(file_scorer.score_directly, rows.logs)
-        score_field = pa.field(SCORE_COLUMN, pa.float32())
-        with writer(schema.append(score_field)) as write:
+        for name in scorer.outputs:
+            schema = schema.append(pa.field(name, pa.float32()))
+        with writer(schema) as write:
             for batch, scores in chain.from_iterable(scored_files):
-                write(
-                    cast_to_schema(batch, schema).append_column(
-                        score_field, pa.array(scores, from_pandas=True)
-                    )
-                )
+                columns = [pa.array(column, from_pandas=True) for column in scores.T]
+                write(pa.record_batch([*cast_to_schema(batch, rows.schema).columns, *columns], schema=schema))
             file_scorer.problems.require_readable(str(file))
     return file_scorer.finish(out, seconds)
 
@@ -119,7 +115,7 @@ class _FileScorer:
         self.problems = Problems()
 
     def score_directly(self, log: LogFile) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        """Yields each batch of a file with its scores."""
+        """Yields each batch of a file with its scores [rows, labels]."""
         completed = with_absent_columns(log, self._scorer)
         for batch in completed.batches(raise_on_malformed(log.path)):
             yield batch, self._scores(completed, batch)
@@ -129,18 +125,19 @@ class _FileScorer:
     ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         """Yields each batch of a raw file with the scores of its rows in `results`; NaN for a filtered row."""
         row_numbers = [np.empty(0, int)]
-        scores = [np.empty(0, np.float32)]
+        labels = len(self._scorer.outputs)
+        scores = [np.empty((0, labels), np.float32)]
         for result in (with_absent_columns(result, self._scorer) for result in results):
             for batch, rows in result.numbered(raise_on_malformed(log.path)):
                 row_numbers.append(rows)
                 scores.append(self._scores(result, batch))
         kept = np.concatenate(row_numbers)
         # The extra NaN at the end stands for every row after the last one that the query kept.
-        by_row = np.full(kept.max(initial=0) + 2, np.nan, np.float32)
+        by_row = np.full((kept.max(initial=0) + 2, labels), np.nan, np.float32)
         by_row[kept] = np.concatenate(scores)
         for batch, rows in log.numbered(raise_on_malformed(log.path)):
-            batch_scores = by_row.take(rows, mode="clip")
-            self._filtered += int(np.isnan(batch_scores).sum())
+            batch_scores = by_row.take(rows, axis=0, mode="clip")
+            self._filtered += int(np.isnan(batch_scores[:, 0]).sum())
             yield batch, batch_scores
 
     def finish(self, out: Path, seconds: dict[str, float]) -> ScoreResult:
@@ -148,7 +145,7 @@ class _FileScorer:
         unreadable = report_problems(self.problems)
         if self._filtered:
             logger.warning(
-                "source.sql leaves out %s rows, whose %s is empty.", f"{self._filtered:,}", SCORE_COLUMN
+                "source.sql leaves out %s rows, whose %s is empty.", f"{self._filtered:,}", CLICK_OUTPUT
             )
         progress.report("Scoring", 1, 1)
         rows = self.problems.rows + self._filtered
@@ -156,6 +153,6 @@ class _FileScorer:
         return ScoreResult(self._scorer.manifest.id, rows, out, self._filtered, unreadable, seconds, drift)
 
     def _scores(self, log: LogFile, batch: pa.RecordBatch) -> np.ndarray:
-        scores = self._scorer.probabilities(self._drift.raw_rows(log, batch), self.problems)
+        scores = self._scorer.label_probabilities(self._drift.raw_rows(log, batch), self.problems)
         progress.report("Scoring", self.problems.rows, 0)
-        return scores
+        return np.stack(list(scores.values()), axis=1)

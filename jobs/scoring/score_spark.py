@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from clickcross.common.columns import find_column
-from clickcross.common.errors import InputError
 from clickcross.common.paths import children
 from clickcross.etl.spark.tasks import map_in_arrow
 from clickcross.jobs.config.schema import ConfigLike
-from clickcross.jobs.scoring.outputs import SCORE_COLUMN
+from clickcross.jobs.scoring.outputs import require_no_outputs
 from clickcross.jobs.scoring.rows import find_bundle
+from clickcross.serving.outputs import output_names
 from clickcross.serving.preparer import Preparer, Problems
 from clickcross.serving.scorer import Scorer
 
@@ -34,7 +33,7 @@ def score_spark(
         config: The config or its path. A bundle's folder needs none.
 
     Returns:
-        The frame with the new column, evaluated lazily.
+        The frame with the new column, and one named `p_NAME` for each further label; evaluated lazily.
 
     Raises:
         InputError: If there is no such model, or the frame lacks a column or already has `p_click`.
@@ -42,13 +41,13 @@ def score_spark(
     from pyspark.sql.types import FloatType, StructField, StructType
 
     bundle = Preparer(find_bundle(model, config))
-    if find_column(SCORE_COLUMN, frame.columns):
-        raise InputError(f"The data frame has a column {SCORE_COLUMN!r} already.")
+    outputs = output_names(bundle.encoding.spec.labels)
+    require_no_outputs(outputs, frame.columns, "The data frame")
     for column in bundle.columns:
         bundle.require(column, frame.columns, "the data frame")
     # A bundle's history tables are refreshed daily, so this keeps a worker from reusing a stale scorer.
     version = max(path.stat().st_mtime for path in children(bundle.folder, "*.json"))
-    schema = StructType([*frame.schema, StructField(SCORE_COLUMN, FloatType())])
+    schema = StructType([*frame.schema, *(StructField(name, FloatType()) for name in outputs)])
     return map_in_arrow(frame, partial(_score_partition, bundle.folder, version), schema)
 
 
@@ -63,5 +62,7 @@ def _score_partition(
     scorer = _cached_scorer(bundle, version)
     problems = Problems()
     for batch in batches:
-        yield batch.append_column(SCORE_COLUMN, pa.array(scorer.probabilities(scorer.raw(batch), problems)))
+        for name, probabilities in scorer.label_probabilities(scorer.raw(batch), problems).items():
+            batch = batch.append_column(name, pa.array(probabilities))
+        yield batch
     problems.require_readable("the data frame")

@@ -165,7 +165,9 @@ class App:
     async def _infer(self, request: Request) -> Response:
         async def answer(body: bytes, headers: Headers) -> Response:
             scorer = self._named_model(request)
-            inference, query = await _run(body, open_inference.read_request, headers, self._settings.max_rows)
+            inference, query = await _run(
+                body, open_inference.read_request, headers, self._settings.max_rows, scorer.outputs
+            )
             scores = await self._score(scorer, query)
             return open_inference.write_response(inference, self._settings.name, scorer.manifest.id, scores)
 
@@ -174,7 +176,7 @@ class App:
     async def _score(self, scorer: Scorer, query: Query) -> Scores:
         scores = await self._queue.submit(scorer, query)
         counts = self._metrics.counts
-        counts.rows += len(scores.p_click) - len(scores.errors)
+        counts.rows += scores.rows - len(scores.errors)
         counts.bad_rows += len(scores.errors)
         return scores
 

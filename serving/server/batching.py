@@ -77,17 +77,17 @@ class ScoringQueue:
         if self._open_batch is batch:
             self._open_batch = None
         try:
-            p_click = _call(batch.scorer, batch.rows, None)
+            outputs = _call(batch.scorer, batch.rows, None)
         except Exception:
-            p_click = None
+            outputs = None
         start = 0
         for rows, future in batch.requests:
             stop = start + rows
-            if p_click is None:
+            if outputs is None:
                 # Apart, so that no request waits for the search for another's bad rows.
                 self._add(self._score_alone(batch.scorer, Query(batch.rows[start:stop]), future))
             elif not future.cancelled():
-                future.set_result(Scores(p_click[start:stop], {}))
+                future.set_result(Scores({name: values[start:stop] for name, values in outputs.items()}, {}))
             start = stop
         yield from ()
 
@@ -104,7 +104,7 @@ class ScoringQueue:
     def _score_by_halving(self, scorer: Scorer, query: Query) -> Generator[None, None, Scores]:
         """Halves each range of rows that fails, down to the bad rows. It yields between two calls."""
         rows, context = query
-        scores = Scores([None] * len(rows), {})
+        scores = Scores({name: [None] * len(rows) for name in scorer.outputs}, {})
         ranges = [(start, min(start + CALL_ROWS, len(rows))) for start in range(0, len(rows), CALL_ROWS)][
             ::-1
         ]
@@ -112,7 +112,7 @@ class ScoringQueue:
         while ranges:
             start, stop = ranges.pop()
             try:
-                scores.p_click[start:stop] = _call(scorer, rows[start:stop], context)
+                scores.write(start, _call(scorer, rows[start:stop], context))
             except Exception as error:
                 if not has_failed:
                     self._require_sound(scorer, query)
@@ -122,7 +122,7 @@ class ScoringQueue:
                     ranges += [(middle, stop), (start, middle)]
                 else:
                     try:
-                        scores.p_click[start:stop] = _call(scorer, [_flattened(rows[start], error)], context)
+                        scores.write(start, _call(scorer, [_flattened(rows[start], error)], context))
                     except Exception:
                         scores.errors[start] = self._message_of(error)
             if len(scores.errors) > MAX_BAD_ROWS:
@@ -161,8 +161,9 @@ def _flattened(row: Any, error: Exception) -> dict[str, Any]:
     return row | {key: as_json(row[key]) for key in nested}
 
 
-def _call(scorer: Scorer, rows: Any, context: dict[str, Any] | None) -> list[Any]:
-    p_click = (scorer.predict(rows) if context is None else scorer.rank(context, rows)).tolist()
-    if math.isnan(sum(p_click)):
+def _call(scorer: Scorer, rows: Any, context: dict[str, Any] | None) -> dict[str, list[Any]]:
+    arrays = scorer.predict_labels(rows) if context is None else scorer.rank_labels(context, rows)
+    outputs = {name: probabilities.tolist() for name, probabilities in arrays.items()}
+    if math.isnan(sum(map(sum, outputs.values()))):
         raise InputError("The model gives it no probability.")
-    return p_click
+    return outputs

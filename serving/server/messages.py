@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from starlette.types import Receive, Scope, Send
 
+from clickcross.serving.outputs import CLICK_OUTPUT
+
 Headers = dict[bytes, bytes]
 
 JSON_TYPE = (b"content-type", b"application/json")
@@ -41,10 +43,19 @@ class Query(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Each row's probability, and by index the message of each row that has none."""
+    """Each row's probability under each output, and by index the message of each row that has none."""
 
-    p_click: list[float | None]
+    outputs: dict[str, list[float | None]]
     errors: dict[int, str]
+
+    @property
+    def rows(self) -> int:
+        return len(self.outputs[CLICK_OUTPUT])
+
+    def write(self, start: int, outputs: dict[str, list[float | None]]) -> None:
+        """Fills in the probabilities of some rows, from this index on."""
+        for name, probabilities in outputs.items():
+            self.outputs[name][start : start + len(probabilities)] = probabilities
 
 
 class Response(NamedTuple):

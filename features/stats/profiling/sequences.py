@@ -44,7 +44,7 @@ class _Lists(NamedTuple):
     def is_history(self) -> bool:
         repeats = self.items.group_by("row").agg(pl.col("value").n_unique() < pl.len())["value"]
         is_repetitive = repeats.sum() > MIN_REPEAT_SHARE * (self.lengths > 1).sum()
-        return is_repetitive or is_named(self.name, SEQUENCE_WORDS)
+        return bool(is_repetitive) or is_named(self.name, SEQUENCE_WORDS)
 
     def lines_up_with(self, other: "_Lists") -> bool:
         """Lists that are all of one length may match by chance, unless both are named as histories."""

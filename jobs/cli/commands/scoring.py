@@ -47,7 +47,7 @@ def score(
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Score rows: copy them, in order, with a p_click column."""
+    """Score rows: copy them, in order, with a p_click column, and one for each further label."""
     execute(
         lambda: jobs.score(
             rows, out, model=model, config=config_or_path(config, overrides), table=table, sql=sql

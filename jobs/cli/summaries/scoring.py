@@ -30,8 +30,8 @@ def format_score(result: ScoreResult) -> str:
 def format_evaluation(result: Evaluation) -> str:
     """Shows the metrics of all rows, and then a table for each column that they are broken down by."""
 
-    def table(title: str, segments: dict[str, Estimates]) -> str:
-        rows = [[title, "rows", "clicks", *(name.replace("_", " ") for name in result.metrics)]]
+    def table(title: str, segments: dict[str, Estimates], positives: str = "clicks") -> str:
+        rows = [[title, "rows", positives, *(name.replace("_", " ") for name in result.metrics)]]
         for value, found in segments.items():
             figures = [
                 format_metric(metric)
@@ -45,6 +45,7 @@ def format_evaluation(result: Evaluation) -> str:
     return "\n\n".join(
         [
             table("", {"all": result}),
+            *([table("label", result.labels, "positives")] if result.labels else []),
             *(table(column, segments) for column, segments in result.segments.items()),
             f"Scored with {result.model_id} ({format_duration(result.seconds)}). The intervals are at 95%{unit}.",
         ]

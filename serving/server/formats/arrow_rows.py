@@ -48,9 +48,10 @@ def read_query(body: bytes, max_rows: int, max_bytes: int) -> Query:
 
 
 def write_scores(model_id: str, scores: Scores) -> Response:
-    """Returns a stream with the columns `p_click` and `error`, and the model's id in its metadata."""
-    errors = [scores.errors.get(index) for index in range(len(scores.p_click))]
-    columns = {"p_click": pa.array(scores.p_click, pa.float32()), "error": pa.array(errors, pa.string())}
+    """Returns a stream with a column for each output and `error`, and the model's id in its metadata."""
+    errors = [scores.errors.get(index) for index in range(scores.rows)]
+    columns = {name: pa.array(values, pa.float32()) for name, values in scores.outputs.items()}
+    columns["error"] = pa.array(errors, pa.string())
     batch = pa.record_batch(columns, metadata={"model": model_id})
     with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
         writer.write_batch(batch)

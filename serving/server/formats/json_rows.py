@@ -86,6 +86,8 @@ def _query_of(request: _Request[Any], max_rows: int) -> Query:
 
 
 def write_scores(model_id: str, scores: Scores) -> Response:
-    """Returns the scores as `Predictions`."""
-    errors = [RowError(index, message) for index, message in scores.errors.items()]
-    return Response(encode(Predictions(model_id, scores.p_click, errors)))
+    """Returns the scores as `Predictions`, with a key like `p_click` for each further label."""
+    predictions: dict[str, Any] = {"model": model_id, **scores.outputs}
+    if scores.errors:
+        predictions["errors"] = [RowError(index, message) for index, message in scores.errors.items()]
+    return Response(encode(predictions))

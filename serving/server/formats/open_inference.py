@@ -5,6 +5,7 @@ Each input is a column, and its first dimension is the rows. Inputs of one row b
 
 import math
 import struct
+from collections.abc import Iterable
 from importlib import metadata
 from typing import Annotated, Any
 
@@ -16,7 +17,7 @@ from clickcross.serving.server.formats.json_rows import decode, encode
 from clickcross.serving.server.messages import Headers, Query, Refusal, Response, Scores, require_few_rows
 
 HEADER_LENGTH = b"inference-header-content-length"
-OUTPUTS = {"p_click": "FP32", "error": "BYTES"}
+ERROR_OUTPUT = "error"
 NUMBER_TYPES = {
     "BOOL": "?",
     **{f"INT{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
@@ -92,12 +93,19 @@ def model_metadata(name: str, scorer: Scorer) -> dict[str, Any]:
         "platform": "clickcross",
         "inputs": [{"name": column, "datatype": "BYTES", "shape": [-1]} for column in scorer.columns],
         "outputs": [
-            {"name": output, "datatype": datatype, "shape": [-1]} for output, datatype in OUTPUTS.items()
+            {"name": output, "datatype": datatype, "shape": [-1]}
+            for output, datatype in _datatypes(scorer.outputs).items()
         ],
     }
 
 
-def read_request(body: bytes, headers: Headers, max_rows: int) -> tuple[InferenceRequest, Query]:
+def _datatypes(outputs: Iterable[str]) -> dict[str, str]:
+    return dict.fromkeys(outputs, "FP32") | {ERROR_OUTPUT: "BYTES"}
+
+
+def read_request(
+    body: bytes, headers: Headers, max_rows: int, outputs: Iterable[str]
+) -> tuple[InferenceRequest, Query]:
     """Returns a request and its rows. Raises `Refusal` if it is malformed, or has too many rows."""
     length = headers.get(HEADER_LENGTH, b"%d" % len(body))
     if not (length.isdigit() and len(length) < 20 and int(length) <= len(body)):
@@ -105,9 +113,9 @@ def read_request(body: bytes, headers: Headers, max_rows: int) -> tuple[Inferenc
     position = int(length)
     request: InferenceRequest = decode(body[:position], _request, "The body must be an inference request")
     for output in request.outputs or ():
-        if output.name not in OUTPUTS:
+        if output.name not in (offered := _datatypes(outputs)):
             raise Refusal(
-                "malformed", f"There is no output {output.name!r}. Choose from: {', '.join(OUTPUTS)}."
+                "malformed", f"There is no output {output.name!r}. Choose from: {', '.join(offered)}."
             )
     columns = {}
     for tensor in request.inputs:
@@ -123,16 +131,18 @@ def read_request(body: bytes, headers: Headers, max_rows: int) -> tuple[Inferenc
 
 
 def write_response(request: InferenceRequest, name: str, model_id: str, scores: Scores) -> Response:
-    """Returns the requested outputs: by default `p_click`, and `error` too if a row is bad."""
-    rows = len(scores.p_click)
-    defaults = ["p_click", "error"] if scores.errors else ["p_click"]
+    """Returns the requested outputs: by default each label's, and `error` too if a row is bad."""
+    rows = scores.rows
+    datatypes = _datatypes(scores.outputs)
     tensors = []
     binary_parts = []
-    for output in request.outputs or map(RequestedOutput, defaults):
-        values: list[Any] = scores.p_click
-        if output.name == "error":
+    for output in request.outputs or map(RequestedOutput, datatypes if scores.errors else scores.outputs):
+        values: list[Any]
+        if output.name == ERROR_OUTPUT:
             values = [scores.errors.get(index, "") for index in range(rows)]
-        tensor = Tensor(output.name, [rows], OUTPUTS[output.name])
+        else:
+            values = scores.outputs[output.name]
+        tensor = Tensor(output.name, [rows], datatypes[output.name])
         if _wants_binary(request, output):
             binary_parts.append(_packed(values, tensor.datatype))
             tensor.parameters = TensorParameters(len(binary_parts[-1]))

@@ -15,9 +15,9 @@ ROWS = logs_of(9, 3000).to_dicts()
 
 
 class RecordingScorer(Scorer):
-    def predict(self, rows):
+    def predict_labels(self, rows):
         self.calls.append(len(rows))
-        return super().predict(rows)
+        return super().predict_labels(rows)
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_each_row_gets_what_it_would_get_alone(scorer, bad_share):
         return rng.choice(bad_rows) if rng.random() < bad_share else rng.choice(changes)(rng.choice(ROWS))
 
     def outcomes(scores):
-        return [scores.errors.get(index, p_click) for index, p_click in enumerate(scores.p_click)]
+        return [scores.errors.get(index, p_click) for index, p_click in enumerate(scores.outputs["p_click"])]
 
     def alone(row):
         return outcomes(*submit_together(scorer, [[row]]))[0]
