@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from clickcross.serving.outputs import CLICK_OUTPUT
 from clickcross.serving.scorer import Scorer
 from clickcross.serving.server.formats.arrow_rows import STREAM_TYPE
 from clickcross.serving.server.formats.json_rows import Error, Predictions
@@ -22,6 +23,8 @@ def describe(scorer: Scorer, settings: ServerSettings) -> dict[str, Any]:
     )
     row = {"$ref": REFERENCE.format(name="Row")}
     rows = {"type": "array", "items": row, "maxItems": settings.max_rows}
+    outputs = schemas["Predictions"]["properties"]
+    outputs |= dict.fromkeys(scorer.outputs, outputs[CLICK_OUTPUT])
     schemas["Row"] = _row_schema(scorer)
     schemas["Rows"] = _object({"rows": rows}, "rows")
     schemas["Candidates"] = _object({"context": row, "candidates": rows}, "candidates")
