@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from math import log
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len, set_cell_size
 
@@ -16,6 +17,14 @@ UNDATED = "1970-01-01"
 BLUE = (90, 150, 220)
 WHITE = (250, 250, 250)
 ORANGE = (235, 110, 70)
+
+
+def as_json_data(result: Any) -> dict[str, Any]:
+    """Returns a result's fields for JSON. `labels` is left out where there are no further labels."""
+    return asdict(
+        result,
+        dict_factory=lambda fields: {name: value for name, value in fields if value or name != "labels"},
+    )
 
 
 def printable(text: str) -> str:
@@ -72,6 +81,15 @@ def format_metrics(metrics: Mapping[str, float | None]) -> str:
     """Returns the AUC, the logloss and, if it was measured, the GAUC."""
     gauc = f"  GAUC {format_metric(metrics['gauc'])}" if "gauc" in metrics else ""
     return f"AUC {format_metric(metrics['auc'])}  logloss {format_metric(metrics['logloss'])}{gauc}"
+
+
+def format_label(label: Mapping[str, Any]) -> str:
+    """Returns a further label's holdout metrics, and the gate's verdict unless it judged and passed it."""
+    calibration = "undefined" if label["calibration"] is None else f"{label['calibration']:.2f}"
+    text = f"{format_metrics(label)}  calibration {calibration} with {format_count(label['positives'], 'positive')}"
+    if not label["judged"]:
+        return f"{text}; not judged"
+    return text if label["passed"] else f"{text}; refused"
 
 
 def lift_colour(lift: float) -> tuple[int, ...]:

@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from clickcross.common.columns import ENCODING, FILE, METADATA_COLUMNS, ORDER, ROW, WEIGHT, feature_columns
+from clickcross.common.columns import (
+    ENCODING,
+    FILE,
+    METADATA_COLUMNS,
+    ORDER,
+    ROW,
+    WEIGHT,
+    feature_columns,
+    label_column,
+)
 from clickcross.common.parquet import parquet_writer
 from clickcross.common.row_groups import RowGroup
 from clickcross.etl.ingest.load.event_parser import METADATA_SCHEMA
@@ -18,6 +27,7 @@ from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.events import Events, read_raw
 from clickcross.etl.stages.history import HistoryTables, history_fingerprint
 from clickcross.etl.stages.incremental import IncrementalStage, StageOutput, StagePlan
+from clickcross.etl.stages.labels import DayLabels
 from clickcross.etl.storage.records import EncodedDay
 from clickcross.etl.storage.table import DataFile, Table
 from clickcross.etl.storage.warehouse import Warehouse
@@ -40,6 +50,7 @@ class EncodeTask(NamedTuple):
 
     day: str
     groups: list[RowGroup]
+    labels: DayLabels
 
 
 class EncodeJob(NamedTuple):
@@ -84,6 +95,11 @@ class EncodeStage(IncrementalStage[EncodedDay]):
         """The name in `features` of each feature and cross."""
         return feature_columns(self._snapshot.schema, self._spec.shapes)
 
+    @property
+    def label_columns(self) -> dict[str, str]:
+        """The name in `features` of each further label."""
+        return {name: label_column(name) for name in self._spec.labels}
+
     def truncated_values(self, days: Iterable[str]) -> dict[str, int]:
         """Returns how many values each feature lost to its `max_length` in these days."""
         return dict(sum((Counter(self._built[day]["cut"]) for day in days if day in self._built), Counter()))
@@ -106,7 +122,11 @@ class EncodeStage(IncrementalStage[EncodedDay]):
 
     def _why_outdated(self, day: str) -> str | None:
         if self._built[day]["spec"] != self._spec_fingerprint:
-            return "the features or crosses changed"
+            return (
+                "the features, crosses or labels changed"
+                if self._spec.labels
+                else "the features or crosses changed"
+            )
         if day in self._training_days and self._built[day]["encoding"] != self._encoding_id:
             return "it is under another encoding"
         return None
@@ -114,14 +134,16 @@ class EncodeStage(IncrementalStage[EncodedDay]):
     def _build(self, days: list[str], plan: StagePlan) -> StageOutput[EncodedDay]:
         metadata = [METADATA_SCHEMA.field(name) for name in METADATA_COLUMNS]
         fields = [(column, TYPES[self._spec.shapes[field]]) for field, column in self.columns.items()]
+        labels = [(column, pa.int8()) for column in self.label_columns.values()]
         job = EncodeJob(
             self._table,
             self._encoding_folder,
             self._events.stored_columns(self._spec.columns),
-            pa.schema([*metadata, (ENCODING, pa.string()), *fields]),
+            pa.schema([*metadata, (ENCODING, pa.string()), *fields, *labels]),
             self._histories.files(self._encoding_folder, days),
         )
-        tasks = list(_tasks(self._events, days))
+        readers = {day: self._events.labels(self._spec, day, self._day_checks.is_usable(day)) for day in days}
+        tasks = [EncodeTask(day, groups, readers[day]) for day, groups in _runs(self._events, days)]
         results = run_tasks("Encoding", partial(_encode_task, job), tasks)
         truncated = {day: Counter[str]() for day in days}
         for task, (_, values) in zip(tasks, results, strict=True):
@@ -139,7 +161,7 @@ class EncodeStage(IncrementalStage[EncodedDay]):
         return StageOutput(job.schema, [file for file, _ in results], self._files_of(days), entries)
 
 
-def _tasks(events: Events, days: list[str]) -> Iterator[EncodeTask]:
+def _runs(events: Events, days: list[str]) -> Iterator[tuple[str, list[RowGroup]]]:
     """Splits each day into runs of row groups, so that every core has work."""
     total_rows = sum(events.days[day].rows for day in days)
     for day, groups in events.row_groups(days).items():
@@ -148,7 +170,7 @@ def _tasks(events: Events, days: list[str]) -> Iterator[EncodeTask]:
         for end, group in enumerate(groups, 1):
             rows += group.rows
             if rows >= task_rows or end == len(groups):
-                yield EncodeTask(day, groups[start:end])
+                yield day, groups[start:end]
                 start = end
                 rows = 0
 
@@ -164,7 +186,13 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[st
     with parquet_writer(
         job.table.path / path,
         job.schema,
-        use_dictionary=[FILE, ENCODING, WEIGHT, *(f"{bag}.weight" for bag in bags)],
+        use_dictionary=[
+            FILE,
+            ENCODING,
+            WEIGHT,
+            *map(label_column, task.labels.labels),
+            *(f"{bag}.weight" for bag in bags),
+        ],
         write_statistics=[FILE, ROW, ORDER],
         # Packs ids into the bits that they need, which beats a general compressor in speed and size.
         column_encoding=dict.fromkeys([*integers, *(f"{bag}.id" for bag in bags)], "DELTA_BINARY_PACKED"),
@@ -174,6 +202,7 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[st
             metadata = pa.table(group.read(METADATA_COLUMNS))
             raw, _ = read_raw(group, job.columns, encoding.spec.needs_time_or_order)
             raw = raw._replace(history=history)
+            labels = task.labels.further(group)
             for rows in encoding.spec.slices(group.rows):
                 encoded = encoding.encode(raw.sliced(rows))
                 batch_metadata = metadata[rows]
@@ -181,6 +210,7 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[st
                     *batch_metadata.columns,
                     pa.repeat(encoding.id, len(batch_metadata)),
                     *encoded.to_arrow().values(),
+                    *(values[rows] for values in labels.values()),
                 ]
                 writer.write_table(pa.table(columns, schema=job.schema), ROW_GROUP_ROWS)
                 truncated.update(encoded.truncated)

@@ -33,8 +33,10 @@ from clickcross.common.row_order import ALL_ORDERS, NEWEST, span_of, time_of
 from clickcross.common.settings import as_timedelta
 from clickcross.etl.ingest.deliveries import NO_ROWS, Deliveries, EventsDay
 from clickcross.etl.spark.tasks import fit_on_driver, map_row_groups, run_tasks
+from clickcross.etl.stages.labels import DayLabels
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.rows import RawRows
+from clickcross.features.encoding.spec import Spec
 from clickcross.features.source import Source
 
 SAMPLED_GROUPS = 12
@@ -48,11 +50,14 @@ class LabelledRows(NamedTuple):
     labels: np.ndarray
     weights: np.ndarray
     orders: np.ndarray
+    # The labels beside the click, if they were asked for.
+    further: Mapping[str, np.ndarray] = {}
 
     def taken(self, rows: slice | np.ndarray) -> LabelledRows:
         """Returns the rows in a slice, or at the given positions."""
+        further = {name: values[rows] for name, values in self.further.items()}
         return LabelledRows(
-            self.day, self.raw.sliced(rows), self.labels[rows], self.weights[rows], self.orders[rows]
+            self.day, self.raw.sliced(rows), self.labels[rows], self.weights[rows], self.orders[rows], further
         )
 
 
@@ -160,6 +165,10 @@ class Events:
         known = list(self.deliveries.columns)
         return {column: stored_name(require_column(column, known, "the logs")) for column in columns}
 
+    def labels(self, spec: Spec, day: str, is_strict: bool = True) -> DayLabels:
+        """Returns the reader of the spec's further labels on this day. See `DayLabels`."""
+        return DayLabels.of(spec, self.deliveries, day, self.day(day).files)._replace(is_strict=is_strict)
+
     def row_groups(self, days: Iterable[str]) -> dict[str, list[RowGroup]]:
         """Returns each day's row groups. Raises `ClickcrossError` if their rows are not what ingest wrote."""
         groups = {}
@@ -200,37 +209,54 @@ class Events:
             if group.highest_order >= order
         ]
 
-    def rows_in(self, days: Iterable[str], orders: range, columns: Sequence[str]) -> Generator[LabelledRows]:
-        """Yields the days' rows with these orders. It may write scratch files, so the caller holds the write lock."""
+    def rows_in(
+        self, days: Iterable[str], orders: range, columns: Sequence[str], labels_of: Spec | None = None
+    ) -> Generator[LabelledRows]:
+        """Yields the days' rows with these orders. It may write scratch files, so the caller holds the write lock.
+
+        Args:
+            labels_of: A spec whose further labels to read too.
+        """
         groups = [
             (day, group)
             for day in days
             for group in self.groups_from([day], orders.start)
             if group.lowest_order < orders.stop
         ]
+        labels = {day: self.labels(labels_of, day) for day in dict(groups)} if labels_of else {}
         with ExitStack() as stack:
             if not fit_on_driver(group for _, group in groups):
                 # In logs that are not sorted by time, every row group holds a few of them.
+                stored = [
+                    *map(stored_name, columns),
+                    *(name for day in labels.values() for name in day.columns.values()),
+                ]
                 copy_rows = partial(
-                    _copy_rows, stack.enter_context(self._warehouse.scratch()), columns, orders
+                    _copy_rows, stack.enter_context(self._warehouse.scratch()), stored, orders
                 )
                 copies = run_tasks("Gathering the newest rows", copy_rows, [group for _, group in groups])
                 groups = [
                     (day, copy) for (day, _), parts in zip(groups, copies, strict=True) for copy in parts
                 ]
             for day, group in groups:
-                yield _read_labelled(day, group, columns, orders)
+                yield _read_labelled(day, group, columns, orders, labels.get(day))
 
     def sample(
-        self, day: str, rows: int, columns: Sequence[str], min_groups: int = SAMPLED_GROUPS
+        self,
+        day: str,
+        rows: int,
+        columns: Sequence[str],
+        min_groups: int = SAMPLED_GROUPS,
+        labels_of: Spec | None = None,
     ) -> Iterator[LabelledRows]:
         """Yields about this many of the day's mature rows, spread evenly over at least `min_groups` row groups."""
         groups = [group for group in self.row_groups([day])[day] if group.lowest_order < self.label_watermark]
         # Skips as many row groups as the number of rows and their spread allow.
         groups = groups[:: max(1, min(len(groups) // min_groups, self.days[day].rows // rows))]
         share = min(1, rows / max(sum(group.rows for group in groups), 1))
+        labels = self.labels(labels_of, day) if labels_of else None
         for group in groups:
-            part = _read_labelled(day, group, columns, range(self.label_watermark))
+            part = _read_labelled(day, group, columns, range(self.label_watermark), labels)
             size = len(part.labels)
             yield part if share == 1 else part.taken(np.linspace(0, size - 1, ceil(share * size), dtype=int))
 
@@ -241,16 +267,21 @@ def _totals_from(order: int, group: RowGroup) -> Totals:
     return Totals(len(labels), labels.sum(dtype=int), weights.sum(), weights @ labels)
 
 
-def _copy_rows(folder: Path, columns: Sequence[str], orders: range, group: RowGroup) -> list[RowGroup]:
+def _copy_rows(folder: Path, stored: Sequence[str], orders: range, group: RowGroup) -> list[RowGroup]:
     path = folder / uuid4().hex
     write_parquet(
         path,
-        pa.table(group.read([*METADATA_COLUMNS, *dict.fromkeys(map(stored_name, columns))], orders=orders)),
+        pa.table(group.read([*METADATA_COLUMNS, *dict.fromkeys(stored)], orders=orders)),
     )
     return [copy._replace(typed=group.typed) for copy in row_groups([path])]
 
 
-def _read_labelled(day: str, group: RowGroup, columns: Sequence[str], orders: range) -> LabelledRows:
+def _read_labelled(
+    day: str, group: RowGroup, columns: Sequence[str], orders: range, further: DayLabels | None
+) -> LabelledRows:
     raw, labels = read_raw(group, {name: stored_name(name) for name in columns}, True, orders)
     assert raw.orders is not None
-    return LabelledRows(day, raw, labels, group.read([WEIGHT], orders=orders)[WEIGHT].to_numpy(), raw.orders)
+    weights = group.read([WEIGHT], orders=orders)[WEIGHT].to_numpy()
+    return LabelledRows(
+        day, raw, labels, weights, raw.orders, further.further(group, orders) if further else {}
+    )

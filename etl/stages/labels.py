@@ -1,5 +1,6 @@
 """Reading the further labels from `events`, which stores their columns as text like any other."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from clickcross.common.columns import FILE, LABEL, require_column, stored_name
 from clickcross.common.errors import InputError
 from clickcross.common.row_groups import RowGroup
 from clickcross.common.row_order import ALL_ORDERS
-from clickcross.etl.ingest.deliveries import Deliveries, EventsDay
+from clickcross.etl.ingest.deliveries import Deliveries
 from clickcross.etl.storage.delivery_lists import files_lacking
 from clickcross.features.encoding.labels import Label, LabelValues, label_columns, read_labels, rows_from
 from clickcross.features.encoding.spec import Spec
@@ -28,17 +29,17 @@ class DayLabels(NamedTuple):
     is_strict: bool = True
 
     @classmethod
-    def of(cls, spec: Spec, deliveries: Deliveries, name: str, day: EventsDay) -> DayLabels:
-        """Returns the reader of the day `name`. Raises `InputError` if no log has a label's column."""
+    def of(cls, spec: Spec, deliveries: Deliveries, day: str, files: Iterable[str]) -> DayLabels:
+        """Returns the reader of a day with these log files. Raises `InputError` if no log has a label's column."""
         known = list(deliveries.columns)
-        masks = {file: deliveries.files[file].present for file in day.files}
+        masks = {file: deliveries.files[file].present for file in files}
         columns = {}
         lacking = {}
         for label, column in label_columns(spec.labels).items():
             found = require_column(column, known, "the logs")
             columns[column] = stored_name(found)
             lacking[label] = files_lacking(known.index(found), masks)
-        return cls(name, spec.labels, spec.null, columns, lacking)
+        return cls(day, spec.labels, spec.null, columns, lacking)
 
     def read(self, group: RowGroup, orders: range = ALL_ORDERS) -> LabelValues:
         """Returns the labels of the group's rows with these orders. Raises `InputError` if one is not binary."""

@@ -35,6 +35,7 @@ def batches(
     """Returns the encoded rows of the training window as a torch `IterableDataset` of shuffled batches.
 
     It only reads the warehouse. A batch has `features` and `labels` by name, and `weights` if source.weight is set.
+    The click is named as in source.label. A further label is -1 where it is unknown.
 
     Args:
         config: A config file, or a loaded config.
@@ -89,7 +90,7 @@ def batches(
         columns=stage.columns,
         batch_size=batch_size or config.train.batch_size_for(sum(group.rows for group in stored)),
         mean_weight=1.0 if config.source.weight else None,
-        labels={config.source.label: LABEL},
+        labels={config.source.label: LABEL, **stage.label_columns},
     )
     return BatchDataset(Selection.of(stored, *orders[part]), options, config.train.seed, rank, ranks)
 

@@ -5,11 +5,11 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
 from typing import Any
 
 from clickcross.common import progress
 from clickcross.common.errors import ClickcrossError, needing_full_install
+from clickcross.jobs.formatting import as_json_data
 from clickcross.train.distributed.rank_env import joined_ranks
 
 
@@ -20,7 +20,7 @@ def execute[Result](
     with exit_on_error(as_json), progress_on_stderr():
         result: Any = work()
     if _is_rank_zero():
-        print(json.dumps(asdict(result), default=str, indent=2) if as_json else format_result(result))
+        print(json.dumps(as_json_data(result), default=str, indent=2) if as_json else format_result(result))
     return result
 
 

@@ -197,6 +197,7 @@ def _result(
         auc_interval=manifest.auc_interval,
         metrics=manifest.gate.metrics,
         segments=manifest.gate.segments,
+        labels={name: label.summary for name, label in manifest.gate.labels.items()},
         automatic=manifest.automatic,
         features=features,
         ingest=None,

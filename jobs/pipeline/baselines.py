@@ -8,13 +8,12 @@ import logging
 from datetime import date
 from typing import Any
 
-import torch
-
 from clickcross.common.errors import DamagedFile, InputError, NeedsAttention
 from clickcross.etl.stages.split import find_split
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.automatic import AutoSettings
 from clickcross.features.encoding.encoding import Encoding
+from clickcross.features.encoding.labels import Label, common_labels
 from clickcross.jobs.config.schema import Config
 from clickcross.jobs.pipeline.automatic.encoding import encode_anew
 from clickcross.jobs.pipeline.holdout_scores import HoldoutRows
@@ -29,6 +28,7 @@ from clickcross.serving.scorer import Scorer
 from clickcross.train.engine.outcome import WEIGHTS_FILE
 from clickcross.train.evaluation.decision import GateDecision
 from clickcross.train.evaluation.gate import Baseline, ChampionMetrics
+from clickcross.train.evaluation.labels import LabelScores
 from clickcross.train.settings import ModelSettings, TrainSettings
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ def hyperparameters(config: dict[str, Any]) -> dict[str, Any]:
     train = TrainSettings.model_validate(config["train"])
     return {
         **definitions_of(config).model_dump(),
+        "labels": config.get("labels", {}),
         "auto": AutoSettings.model_validate(config.get("auto", {})).model_dump(),
         "model": ModelSettings.model_validate(config["model"]).model_dump(),
         **{f"train.{key}": value for key, value in train if key not in INFRASTRUCTURE_KEYS},
@@ -52,7 +53,7 @@ def hyperparameters(config: dict[str, Any]) -> dict[str, Any]:
 
 def _has_same_fields(config: Config, other: Config) -> bool:
     if config.auto.is_on:
-        return config.search_fingerprint == other.search_fingerprint
+        return config.search_fingerprint == other.search_fingerprint and config.labels == other.labels
     return config.spec == other.spec and not other.auto.is_on
 
 
@@ -112,18 +113,32 @@ class Baselines:
         must_match = (
             has_enough_clicks and not lost_leaks and (self._plan.policy.has_replaced_days or not has_baseline)
         )
+        champion_labels = {
+            name: Label.of_dump(dump) for name, dump in champion.config.get("labels", {}).items()
+        }
+        judged = {name: label.metrics for name, label in champion.gate.labels.items() if label.judged}
+        labels = {
+            name: judged[name]
+            for name in common_labels(champion_labels, self._config.labels)
+            if name in judged
+        }
         return ChampionMetrics(
-            champion.gate.metrics, min(sizes) / max(sizes) if is_same_split else 0, must_match
+            champion.gate.metrics, min(sizes) / max(sizes) if is_same_split else 0, must_match, labels
         )
 
     def next_baseline_config(self, decision: GateDecision) -> BaselineConfig | None:
         """Returns the baseline config to store with the challenger; None if that is the challenger's own.
 
-        Its own takes over when it wins in a full retrain, and when a person overrules a refusal.
+        Its own takes over when it wins in a full retrain, and when a person overrules a refusal. It does so too when
+        it passes with other labels, or later configs would have no baseline for those.
         """
         if not (self._trains_baseline and self._baseline_config):
             return self._baseline_config
         if not (decision.passed and decision.baseline_metrics):
+            return None
+        if hyperparameters(self._baseline_config.config)["labels"] != self._config.model_dump().get(
+            "labels", {}
+        ):
             return None
         is_warm = self._model.mode == "warm"
         has_won = (decision.metrics["logloss"] or 0) <= (decision.baseline_metrics["logloss"] or 0)
@@ -147,7 +162,8 @@ class Baselines:
         # With the same config but another spec, its histories count clicks that serving cannot have.
         if not self._is_config_changed and Encoding.stored_spec(folder).declared != self._config.spec:
             return None
-        return Baseline(self._holdout.score(folder, Scorer(folder).predictor).logits)
+        scores = self._holdout.score(folder, Scorer(folder).predictor)
+        return Baseline(scores.clicks.logits, label_logits=scores.logits)
 
     def _retrained(self, champion: Manifest, baseline: BaselineConfig) -> Baseline | None:
         """Returns the baseline config, trained on the challenger's rows."""
@@ -168,7 +184,7 @@ class Baselines:
                 "The config changed. Training the config of %s on the same rows, as the baseline.",
                 baseline.id,
             )
-            logits = self._train_and_score(config, champion if is_warm else None)
+            scores = self._train_and_score(config, champion if is_warm else None)
         except DamagedFile:
             raise
         except (InputError, NeedsAttention) as error:
@@ -180,10 +196,10 @@ class Baselines:
             return self._scored(champion)
         name = "the champion" if baseline.id == champion.id else baseline.id
         slack = 0 if self._was_refused() else CHANGED_CONFIG_SLACK
-        return Baseline(logits, name, " (its config, on the same rows)", slack)
+        return Baseline(scores.clicks.logits, name, " (its config, on the same rows)", slack, scores.logits)
 
-    def _train_and_score(self, config: Config, parent: Manifest | None) -> torch.Tensor:
-        """Trains this config in a sandbox, and returns its logits on the holdout."""
+    def _train_and_score(self, config: Config, parent: Manifest | None) -> LabelScores:
+        """Trains this config in a sandbox, and returns its scores of the holdout."""
         plan = self._plan
         events = plan.state.events
         split = self._holdout.split
@@ -205,7 +221,7 @@ class Baselines:
                 config, tables, events, window, days, encoding, work, split, parent, learn_holdout=False
             )
             model = Predictor(trained.encoding, config.model, work / WEIGHTS_FILE)
-            return self._holdout.score(tables.encoding_folder(encoding), model).logits
+            return self._holdout.score(tables.encoding_folder(encoding), model)
 
     def _was_refused(self) -> bool:
         """Whether the gate refused these settings before. A worse config must not pass on its lucky day."""

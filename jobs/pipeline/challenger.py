@@ -26,6 +26,7 @@ from clickcross.train.engine.outcome import WEIGHTS_FILE
 from clickcross.train.evaluation import gate
 from clickcross.train.evaluation.breakdowns import calibration_curve, metrics_and_segments
 from clickcross.train.evaluation.decision import GateDecision
+from clickcross.train.evaluation.label_gate import judge_labels, with_labels
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def train_challenger(warehouse: Warehouse, plan: RunPlan, model: ModelPlan) -> N
     )
     trained.encoding.save(work)
     save_distributions(work, measure_distributions(warehouse, events, plan.window, trained.encoding))
-    holdout = HoldoutRows(warehouse, events, plan.window, trained.split)
+    holdout = HoldoutRows(warehouse, events, plan.window, trained.split, config.spec)
     leaks = LeakEvidence(warehouse, plan)
     baselines = Baselines(warehouse, plan, model, holdout, leaks)
     decision = _judge(config, holdout, baselines, trained, work)
@@ -98,19 +99,24 @@ def _judge(
     config: Config, holdout: HoldoutRows, baselines: Baselines, trained: TrainedWeights, work: Path
 ) -> GateDecision:
     """Scores the holdout with the challenger and its baseline, and returns the gate's decision with the metrics."""
-    scores = holdout.score(
+    label_scores = holdout.score(
         work, Predictor(trained.encoding, config.model, work / EVALUATED_FILE), config.metrics.columns
     )
-    logits, labels, weights, _ = scores
+    logits, labels, weights, _ = scores = label_scores.clicks
     if not weights.any():
         raise InputError("Every row of the holdout has a weight of 0, so no model can be judged.")
     final = Predictor(trained.encoding, config.model, work / WEIGHTS_FILE)
-    final_logits = holdout.score(work, final, max_rows=SANITY_ROWS).logits
-    challenger = gate.HoldoutPredictions(labels, weights, logits, final_logits, trained.base_rate)
+    final_scores = holdout.score(work, final, max_rows=SANITY_ROWS)
+    challenger = gate.HoldoutPredictions(
+        labels, weights, logits, final_scores.clicks.logits, trained.base_rate
+    )
     metrics, segments = metrics_and_segments(scores, config.metrics)
     details = {"metrics": metrics, "segments": segments, "calibration_curve": calibration_curve(scores)}
     baseline = baselines.baseline()
     champion = baselines.champion_metrics(len(labels), has_baseline=baseline is not None)
-    return gate.judge(challenger, baseline, config.gate, baselines.suspicion(), champion).model_copy(
-        update=details
+    decision = gate.judge(challenger, baseline, config.gate, baselines.suspicion(), champion)
+    parents = {name: label.after for name, label in config.labels.items()}
+    further = judge_labels(
+        parents, label_scores, final_scores.logits, baseline, config.gate, config.metrics, champion
     )
+    return with_labels(decision.model_copy(update=details), further)

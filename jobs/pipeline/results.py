@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from clickcross.etl.ingest.run import IngestSummary
 from clickcross.features.encoding.automatic import Addition
@@ -84,6 +85,8 @@ class RunResult:
         features: What the earlier stages did.
         ingest: What ingest did; None for `train`.
         seconds: The time of each stage.
+        labels: For each further label: its `rows`, `positives` and metrics on the holdout, whether it was `judged`
+            and `passed`, and the reason as `gate`.
     """
 
     model_id: str
@@ -112,3 +115,4 @@ class RunResult:
     features: FeaturesResult
     ingest: IngestResult | None
     seconds: dict[str, float]
+    labels: dict[str, dict[str, Any]] = field(default_factory=dict)

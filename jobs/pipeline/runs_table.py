@@ -1,5 +1,6 @@
 """The `runs` table, which lists every model that was ever trained."""
 
+from collections.abc import Mapping
 from datetime import date
 from typing import Any
 
@@ -10,6 +11,10 @@ from clickcross.serving.bundle import Manifest
 from clickcross.serving.model_registry import Registry
 
 METRICS = ("auc", "logloss", "normalized_entropy", "calibration")
+METRIC_FIELDS = [
+    ("gauc", pa.float64()),
+    *((prefix + name, pa.float64()) for prefix in ("", "champion_") for name in METRICS),
+]
 RUNS_SCHEMA = pa.schema(
     [
         ("model_id", pa.string()),
@@ -27,9 +32,22 @@ RUNS_SCHEMA = pa.schema(
                 "holdout_clicks",
             )
         ),
-        ("gauc", pa.float64()),
-        *((prefix + name, pa.float64()) for prefix in ("", "champion_") for name in METRICS),
+        *METRIC_FIELDS,
     ]
+)
+# The table gets this column with the first model that has further labels.
+LABELS_FIELD = pa.field(
+    "labels",
+    pa.list_(
+        pa.struct(
+            [
+                *((name, pa.string()) for name in ("label", "gate")),
+                *((name, pa.bool_()) for name in ("judged", "passed")),
+                *((name, pa.int64()) for name in ("rows", "positives")),
+                *METRIC_FIELDS,
+            ]
+        )
+    ),
 )
 
 
@@ -43,7 +61,8 @@ def record_runs(warehouse: Warehouse) -> None:
     if new:
         rows = sorted([*runs.rows(), *map(_row, new)], key=lambda row: row["created"])
         listed += [manifest.id for manifest in new]
-        warehouse.runs.replace(pa.Table.from_pylist(rows, RUNS_SCHEMA), {"models": listed})
+        schema = RUNS_SCHEMA.append(LABELS_FIELD) if any(row.get("labels") for row in rows) else RUNS_SCHEMA
+        warehouse.runs.replace(pa.Table.from_pylist(rows, schema), {"models": listed})
 
 
 def _row(manifest: Manifest) -> dict[str, Any]:
@@ -63,5 +82,14 @@ def _row(manifest: Manifest) -> dict[str, Any]:
         "holdout_rows": manifest.rows["holdout"],
         "holdout_clicks": manifest.holdout_clicks,
         **manifest.gate.metrics,
-        **{f"champion_{name}": value for name, value in (manifest.gate.baseline_metrics or {}).items()},
+        **_as_champion(manifest.gate.baseline_metrics),
+        "labels": [
+            {"label": name, **label.summary, **_as_champion(label.baseline_metrics)}
+            for name, label in manifest.gate.labels.items()
+        ]
+        or None,
     }
+
+
+def _as_champion(metrics: Mapping[str, float | None] | None) -> dict[str, float | None]:
+    return {f"champion_{name}": value for name, value in (metrics or {}).items()}

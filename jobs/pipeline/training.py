@@ -100,7 +100,7 @@ def train_weights(
         warm_start=warm_start,
         out=work,
         learn_holdout=learn_holdout,
-        label_columns={},
+        label_columns=features.label_columns,
     )
     rows = {name: part.rows for name, part in parts.items()}
     return TrainedWeights(encoding, split, rows, whole.clicks - before.clicks, base_rate, launch.run(job)[0])

@@ -1,6 +1,27 @@
 """The gate's decision, as a bundle stores it. Nothing here imports torch."""
 
+from typing import Any
+
 from pydantic import BaseModel, ConfigDict, Field
+
+
+class LabelDecision(BaseModel):
+    """How a challenger did on one label beside the click."""
+
+    # False if the holdout had too few positives to tell. The label then passes.
+    judged: bool
+    passed: bool
+    reason: str
+    # With `rows` and `positives`, on the holdout's rows in which the label is known.
+    metrics: dict[str, int | float | None]
+    # None unless the baseline predicts this label too.
+    baseline_metrics: dict[str, int | float | None] | None
+    calibration_curve: list[tuple[float, float]]
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The metrics and the verdict side by side, as results show them."""
+        return {**self.metrics, "judged": self.judged, "passed": self.passed, "gate": self.reason}
 
 
 class GateDecision(BaseModel):
@@ -22,3 +43,4 @@ class GateDecision(BaseModel):
     segments: dict[str, dict[str, dict[str, int | float | None]]] = {}
     # For each tenth of the holdout, by prediction: the mean prediction, and the click rate.
     calibration_curve: list[tuple[float, float]] = []
+    labels: dict[str, LabelDecision] = Field({}, exclude_if=lambda labels: not labels)

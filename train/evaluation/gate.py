@@ -1,5 +1,6 @@
 """The gate: whether a challenger may take the champion's place."""
 
+from collections.abc import Mapping
 from functools import partial
 from math import log, sqrt
 from typing import NamedTuple
@@ -43,6 +44,8 @@ class ChampionMetrics(NamedTuple):
     holdout_overlap: float
     # True if there is no baseline, or if replaced rows may have harmed the baseline too.
     must_match: bool
+    # Its metrics on the further labels that the gate judged, and that mean the same today.
+    labels: Mapping[str, Metrics] = {}
 
 
 class Baseline(NamedTuple):
@@ -53,6 +56,8 @@ class Baseline(NamedTuple):
     note: str = ""
     # How many standard errors of the difference the challenger may trail by, beyond the margin.
     slack: float = Z_THRESHOLD
+    # For the further labels that it shares with the challenger.
+    label_logits: Mapping[str, torch.Tensor] = {}
 
 
 def judge(
@@ -71,14 +76,15 @@ def judge(
         suspicion: A reason to have a person look, such as a new sign that a feature leaks the label.
         champion: How the champion did on its own holdout.
     """
-    rules = _Rules(holdout, baseline, champion, settings)
+    rules = Rules(holdout, baseline, champion, settings)
     decision = partial(GateDecision, metrics=rules.metrics, baseline_metrics=rules.baseline_metrics)
     if reason := rules.too_few_labels():
         return decision(passed=False, reason=reason, undecided=True)
     if reason := suspicion or rules.too_good():
         return decision(passed=False, reason=reason, suspicious=True)
     if (
-        reason := rules.worse()
+        reason := rules.worse_than_baseline()
+        or rules.no_better_than_constant()
         or rules.below_champion()
         or rules.miscalibrated()
         or rules.harmed_by_holdout()
@@ -90,8 +96,12 @@ def judge(
     return decision(passed=True, reason=f"its logloss is {rules.loss:.4f}, and {rules.against}{matched}")
 
 
-class _Rules:
-    """Each rule returns its reason to refuse the challenger, or None."""
+class Rules:
+    """The rules for one label. Each returns its reason to refuse the challenger, or None.
+
+    Args:
+        z_threshold: How many standard errors beyond the margin a difference must be.
+    """
 
     def __init__(
         self,
@@ -99,7 +109,9 @@ class _Rules:
         baseline: Baseline | None,
         champion: ChampionMetrics | None,
         settings: GateSettings,
+        z_threshold: float = Z_THRESHOLD,
     ) -> None:
+        self._z_threshold = z_threshold
         self._holdout = holdout
         self._baseline = baseline
         self._champion = champion
@@ -135,13 +147,14 @@ class _Rules:
         if (
             self._baseline
             and self.loss
-            < trusted_ratio * min(self._baseline_loss, self._constant) - Z_THRESHOLD * self._paired_noise
+            < trusted_ratio * min(self._baseline_loss, self._constant)
+            - self._z_threshold * self._paired_noise
         ):
             return f"its logloss of {self.loss:.4f}, beside {self.against}, {ending}"
         noise = _standard_error(self._losses) / self._constant
         if (
             self._champion
-            and self._entropy < trusted_ratio * min(self._champion_entropy, 1) - Z_THRESHOLD * noise
+            and self._entropy < trusted_ratio * min(self._champion_entropy, 1) - self._z_threshold * noise
         ):
             return (
                 f"its normalized entropy of {self._entropy:.4f}, after {self._champion_entropy:.4f}, {ending}"
@@ -151,14 +164,18 @@ class _Rules:
             return f"its AUC of {self.metrics['auc']:.4f} {ending}"
         return None
 
-    def worse(self) -> str | None:
-        """The logloss trails the baseline's beyond the margin and noise, or does not beat a constant's."""
+    def worse_than_baseline(self) -> str | None:
+        """The logloss trails the baseline's beyond the margin and noise."""
         margin = self._settings.margin * self._baseline_loss
         if (
             self._baseline
             and self.loss - self._baseline_loss > margin + self._baseline.slack * self._paired_noise
         ):
             return f"its logloss of {self.loss:.4f} is worse than {self.against}"
+        return None
+
+    def no_better_than_constant(self) -> str | None:
+        """The logloss does not beat that of the base rate."""
         if not self.loss < self._constant:
             return f"its logloss of {self.loss:.4f} does not beat a constant's {self._constant:.4f}"
         return None
@@ -172,7 +189,7 @@ class _Rules:
         noise = _standard_error(self._losses - self._constant_losses) / self._constant
         # Two holdouts differ by chance and by their days, and two models on the same rows differ a little too.
         allowed = max(
-            Z_THRESHOLD * noise * sqrt(2 * other_rows + SAME_ROWS_VARIANCE),
+            self._z_threshold * noise * sqrt(2 * other_rows + SAME_ROWS_VARIANCE),
             DRIFT * other_rows * (1 - champion_entropy),
         )
         if self._entropy - champion_entropy <= self._settings.margin + allowed:
@@ -182,7 +199,7 @@ class _Rules:
             f"{champion_entropy:.4f} on its own holdout"
         )
 
-    def miscalibrated(self) -> str | None:
+    def miscalibrated(self, positives: str = "clicks") -> str | None:
         """The predicted clicks are far from the real ones, and further than the baseline's."""
         labels = self._labels
         weights = self._weights
@@ -191,14 +208,16 @@ class _Rules:
         allowed = log(self._settings.max_calibration_ratio) + (Z_THRESHOLD + 1) / sqrt(max(clicks, 1))
         # When the click rate shifts, both are off; keeping the one that is further off would not help.
         if _miscalibration(self.metrics) > max(allowed, _miscalibration(self.baseline_metrics)):
-            return f"it predicts {self.metrics['calibration']:.2f} times the clicks that there were"
+            return f"it predicts {self.metrics['calibration']:.2f} times the {positives} that there were"
         return None
 
     def harmed_by_holdout(self) -> str | None:
         """Learning the holdout made the final weights worse on it."""
+        if not len(self._holdout.final_logits):
+            return None
         before = self._losses[: len(self._holdout.final_logits)]
         after = self._losses_of(self._holdout.final_logits).mean()
-        if after <= before.mean() * (1 + self._settings.margin) + Z_THRESHOLD * _standard_error(before):
+        if after <= before.mean() * (1 + self._settings.margin) + self._z_threshold * _standard_error(before):
             return None
         return f"learning the holdout raised its logloss on it from {before.mean():.4f} to {after:.4f}"
 

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from itertools import pairwise, product
 from pathlib import Path
@@ -25,6 +25,7 @@ from clickcross.features.encoding.rows import RawRows
 from clickcross.jobs.analysis.experiments.sandbox import EncodedWindow, open_workspace
 from clickcross.jobs.config.file import assign, yaml_scalar
 from clickcross.jobs.config.schema import Config, ConfigLike, DateLike, as_date, load_config, validated
+from clickcross.jobs.formatting import as_json_data
 from clickcross.jobs.pipeline.check_days import DayChecker
 from clickcross.serving.predictor import Predictor
 from clickcross.train.engine.outcome import Outcome
@@ -35,6 +36,7 @@ from clickcross.train.evaluation.breakdowns import (
     differences,
     metrics_and_segments,
 )
+from clickcross.train.evaluation.labels import LabelScores, metrics_by_label
 from clickcross.train.evaluation.metrics import Metrics
 from clickcross.train.models import NAMES
 from clickcross.train.nn.costs import count_parameters, flops_per_row
@@ -60,6 +62,7 @@ class ComparisonEntry:
         rows_per_second: The speed of training.
         latency_ms: The time to score this many raw rows, encoding included.
         unbeaten: Whether no other entry is at least as good in both logloss and FLOPs.
+        labels: For each further label, its `metrics` and `against_first`. They play no part in `unbeaten`.
     """
 
     name: str
@@ -71,6 +74,7 @@ class ComparisonEntry:
     rows_per_second: int
     latency_ms: dict[int, float]
     unbeaten: bool
+    labels: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ class Comparison:
 class Trial(NamedTuple):
     """One model, trained on one window."""
 
-    scores: Scores
+    scores: LabelScores
     outcome: Outcome
     parameters: int
     flops: int
@@ -115,7 +119,7 @@ def compare(
     Args:
         entries: Each is a model's name, `all`, or a config file. The first is the baseline. With a grid, the default
             is the main config.
-        config: The main config, which decides the logs, the window and the holdout.
+        config: The main config, which decides the logs, the labels, the window and the holdout.
         grid: Values for dotted keys, as in `{"model.embedding_dim": [8, 16]}`. Each entry is trained with every
             combination of them.
         date: The window's last day. The default is the newest.
@@ -152,7 +156,7 @@ def compare(
                     trials[name].append(_trial(entry_config, sandbox, events, window, day))
         progress.report("Comparing", 1, 1)
         result = _summary(config, trials, [day for _, day in folds if day], seconds)
-        write_text(warehouse.comparison, json.dumps(asdict(result)))
+        write_text(warehouse.comparison, json.dumps(as_json_data(result)))
     return result
 
 
@@ -217,7 +221,7 @@ def _trial(config: Config, sandbox: Warehouse, events: Events, window: list[str]
     first = next(part for part in model.unseen_rows(day) if len(part.labels))
     first = first.taken(np.arange(max(LATENCY_ROWS)) % len(first.labels))
     raw = first.raw._replace(history=load_history_tables(predictor.encoding, model.history(day)[first.day]))
-    scores = model.scores(day)
+    scores = model.label_scores(day)
     latency = {count: _latency_ms(predictor, raw.sliced(slice(count))) for count in LATENCY_ROWS}
     flops = flops_per_row(predictor.network, next(predictor.batches(raw)))
     return Trial(scores, model.trained.outcome, count_parameters(predictor.network), flops, latency)
@@ -236,7 +240,11 @@ def _summary(
     config: Config, trials: dict[str, list[Trial]], days: list[str], seconds: dict[str, float]
 ) -> Comparison:
     """The metrics are over all folds, and the costs are those of the newest."""
-    scores = {name: Scores.concatenate([trial.scores for trial in folds]) for name, folds in trials.items()}
+    joined = {
+        name: LabelScores.concatenate([trial.scores for trial in folds]) for name, folds in trials.items()
+    }
+    scores = {name: label_scores.clicks for name, label_scores in joined.items()}
+    first_by_label = next(iter(joined.values())).by_label()
     first = next(iter(scores.values()))
     measured = {name: metrics_and_segments(scores[name], config.metrics) for name in trials}
     costs = {name: (measured[name][0]["logloss"] or 0.0, folds[-1].flops) for name, folds in trials.items()}
@@ -250,10 +258,23 @@ def _summary(
             rows_per_second=newest.outcome.rows_per_second,
             latency_ms=newest.latency_ms,
             unbeaten=not any(_dominates(other, costs[name]) for other in costs.values()),
+            labels=_label_figures(config, joined[name].by_label(), first_by_label),
         )
         for name, (*_, newest) in trials.items()
     ]
     return Comparison(days, len(first.labels), entries, seconds)
+
+
+def _label_figures(
+    config: Config, scores: dict[str, Scores], first: dict[str, Scores]
+) -> dict[str, dict[str, Any]]:
+    figures = {}
+    for name, metrics in metrics_by_label(scores, config.metrics).items():
+        against_first: dict[str, Difference | None] = {"auc": None, "logloss": None}
+        if metrics["logloss"] is not None:
+            against_first = differences(scores[name], first[name], first[name].users(config.metrics))
+        figures[name] = {"metrics": metrics, "against_first": against_first}
+    return figures
 
 
 def _dominates(a: tuple[float, int], b: tuple[float, int]) -> bool:

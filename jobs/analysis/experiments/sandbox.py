@@ -16,12 +16,13 @@ from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.jobs.config.schema import Config
 from clickcross.jobs.pipeline.automatic.encoding import encode_anew
 from clickcross.jobs.pipeline.commands import ingest_span
-from clickcross.jobs.pipeline.holdout_scores import score_events
+from clickcross.jobs.pipeline.holdout_scores import score_labels
 from clickcross.jobs.pipeline.locked_warehouse import locked_warehouse
 from clickcross.jobs.pipeline.training import TrainedWeights, train_weights
 from clickcross.serving.predictor import Predictor
 from clickcross.train.engine.outcome import WEIGHTS_FILE
 from clickcross.train.evaluation.breakdowns import Scores
+from clickcross.train.evaluation.labels import LabelScores
 
 
 class Workspace(NamedTuple):
@@ -100,10 +101,11 @@ class SandboxModel:
         """Yields a sample of a day after the window, or by default the holdout."""
         events = self.window.events
         split = self.trained.split
-        columns = [*self.predictor.encoding.spec.columns, *self.config.metrics.columns]
+        spec = self.predictor.encoding.spec
+        columns = [*spec.columns, *self.config.metrics.columns]
         if day:
-            return events.sample(day, self.config.holdout.max_rows, columns)
-        return events.rows_in(self._unseen_days(day), range(split.holdout, split.end), columns)
+            return events.sample(day, self.config.holdout.max_rows, columns, labels_of=spec)
+        return events.rows_in(self._unseen_days(day), range(split.holdout, split.end), columns, spec)
 
     def history(self, day: str | None = None) -> dict[str, dict[str, Path]]:
         """Returns the history tables of `unseen_rows`, by day and feature."""
@@ -113,9 +115,17 @@ class SandboxModel:
         return tables.files(sandbox.encoding_folder(self.window.encoding_id), self._unseen_days(day))
 
     def scores(self, day: str | None = None) -> Scores:
-        """Returns its scores of `unseen_rows`."""
-        return score_events(
-            self.unseen_rows(day), self.predictor, self.history(day), self.config.metrics.columns
+        """Returns its scores of `unseen_rows` for the click."""
+        return self.label_scores(day).clicks
+
+    def label_scores(self, day: str | None = None) -> LabelScores:
+        """Returns its scores of `unseen_rows` for every label."""
+        return score_labels(
+            self.unseen_rows(day),
+            self.predictor,
+            self.history(day),
+            self.config.metrics.columns,
+            self.config.labels,
         )
 
     def _unseen_days(self, day: str | None) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from clickcross.jobs.formatting import (
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from clickcross.jobs.analysis.experiments.compare import Comparison
     from clickcross.jobs.analysis.experiments.importance import FieldImportance, ImportanceResult
     from clickcross.jobs.analysis.experiments.tune import TuneResult
+    from clickcross.train.evaluation.breakdowns import Difference
 
 SHOWN_FIELDS = 20
 SHOWN_TRIALS = 5
@@ -31,9 +33,7 @@ def format_comparison(result: Comparison) -> str:
     rows = [[*header, "parameters", "flops/row", "train rows/s", "ms for 1, 200 rows"]]
     for index, entry in enumerate(result.entries):
         row = ["*" if entry.unbeaten else "", entry.name]
-        for name, difference in entry.against_first.items():
-            row.append(format_metric(entry.metrics[name]))
-            row.append("{:+.4f} ± {:.4f}".format(*difference) if index and difference else "")
+        row += _against_first(entry.metrics, entry.against_first, is_first=not index)
         if has_gauc:
             row.append(format_metric(entry.metrics["gauc"]))
         row += [f"{count:,}" for count in (entry.parameters, entry.flops_per_row, entry.rows_per_second)]
@@ -41,9 +41,27 @@ def format_comparison(result: Comparison) -> str:
         rows.append(row)
     period = format_days(result.days) if result.days else "the holdout"
     return (
-        f"{format_table(rows)}\n\n"
+        f"{format_table(rows)}\n\n{_label_table(result)}"
         f"On {result.rows:,} rows of {period}, with 95% intervals. * No other is as good in both logloss and FLOPs."
     )
+
+
+def _against_first(
+    metrics: Mapping[str, float | None], differences: Mapping[str, Difference | None], is_first: bool
+) -> Iterator[str]:
+    for name, difference in differences.items():
+        yield format_metric(metrics[name])
+        yield "{:+.4f} ± {:.4f}".format(*difference) if difference and not is_first else ""
+
+
+def _label_table(result: Comparison) -> str:
+    rows = [["", "label", "model", "auc", "against first", "logloss", "against first", "positives"]]
+    for label in result.entries[0].labels:
+        for index, entry in enumerate(result.entries):
+            metrics = entry.labels[label]["metrics"]
+            figures = _against_first(metrics, entry.labels[label]["against_first"], is_first=not index)
+            rows.append(["", label, entry.name, *figures, f"{metrics['positives']:,}"])
+    return f"{format_table(rows)}\n\n" if len(rows) > 1 else ""
 
 
 def format_importance(result: ImportanceResult) -> str:

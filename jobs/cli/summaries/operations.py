@@ -78,6 +78,10 @@ def format_models(result: ModelsResult) -> str:
         metrics = [format_metric(run["auc"]), format_metric(run["logloss"])]
         clicks = "" if run.get("holdout_clicks") is None else f"{run['holdout_clicks']:,}"
         rows.append([run["model_id"], run["standing"], run["mode"], *metrics, clicks, run["gate"]])
+        for label in run.get("labels") or ():
+            metrics = [format_metric(label["auc"]), format_metric(label["logloss"])]
+            verdict = label["gate"] if label["judged"] else f"not judged: {label['gate']}"
+            rows.append([f"  {label['label']}", "", "", *metrics, f"{label['positives']:,}", verdict])
     return f"{format_table(rows)}\n\n{format_champion(result)}"
 
 

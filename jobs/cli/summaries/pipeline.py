@@ -10,6 +10,7 @@ from clickcross.jobs.formatting import (
     format_count,
     format_days,
     format_duration,
+    format_label,
     format_metrics,
     printable,
 )
@@ -130,4 +131,4 @@ def _holdout_lines(result: RunResult) -> list[str]:
             f"          {column}={printable(value)}: {format_metrics(metrics)} on {metrics['rows']:,}"
             for value, metrics in segments.items()
         ]
-    return lines
+    return lines + [f"label     {name}: {format_label(label)}" for name, label in result.labels.items()]

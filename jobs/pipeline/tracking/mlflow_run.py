@@ -113,6 +113,9 @@ def _metrics(manifest: Manifest, timestamp: int, model_id: str) -> list[Metric]:
         "epochs": manifest.outcome.epochs,
         "rows_per_second": manifest.outcome.rows_per_second,
     }
+    for label, decision in manifest.gate.labels.items():
+        for prefix, metrics in (("", decision.metrics), ("champion_", decision.baseline_metrics or {})):
+            summary |= {f"{prefix}{name}_{label}": value for name, value in metrics.items()}
     curve = [
         {f"validation_{name}": value for name, value in epoch.items()} for epoch in manifest.outcome.curve
     ]
