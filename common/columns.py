@@ -25,7 +25,8 @@ METADATA_COLUMNS = (LABEL, WEIGHT, TIME, FILE, ROW, ORDER)
 # The columns that a table of counts has beside its keys.
 COUNTS = ["impressions", "clicks"]
 
-STORED_AS = {"id": "int32", "number": "float", "bag": "list"}
+# A pattern for the start of the type that each shape has in `features`.
+STORED_AS = {"id": "int32", "number": "float", "bag": r"list<\w+: struct", "vector": r"list<\w+: float"}
 
 _UNSAFE = re.compile(r"\W|^_|^d(?=t$)", re.IGNORECASE)
 
@@ -103,7 +104,7 @@ def feature_columns(schema: pa.Schema, shapes: Mapping[str, str]) -> dict[str, s
     columns = {}
     for field, shape in shapes.items():
         name = stored_name(field)
-        if name_key(name) in present and not str(present[name_key(name)].type).startswith(STORED_AS[shape]):
+        if name_key(name) in present and not re.match(STORED_AS[shape], str(present[name_key(name)].type)):
             name = f"_{name}_{shape}"
         columns[field] = present[name_key(name)].name if name_key(name) in present else name
     return columns

@@ -14,6 +14,8 @@ from clickcross.common.parquet import opened, parquet_file, read_footer
 from clickcross.etl.readers.base import BATCH_ROWS, LogFile, OnMalformed, RowGroupRange
 
 PART_ROWS = 500_000
+# The most items of one column's lists in a batch, on average. They become text, whose offsets have 32 bits.
+BATCH_ITEMS = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,15 @@ class Parquet(LogFile):
 
     def _raw_batches(self, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
         with _parquet_file(self.path) as file:
-            yield from file.iter_batches(BATCH_ROWS, part and part.groups, use_threads=False)
+            yield from file.iter_batches(_batch_rows(file.metadata), part and part.groups, use_threads=False)
+
+
+def _batch_rows(metadata: pq.FileMetaData) -> int:
+    """Returns the rows of a batch, which are fewer where the first row group has long lists, such as vectors."""
+    if not (metadata.num_row_groups and (group := metadata.row_group(0)).num_rows):
+        return BATCH_ROWS
+    items = max((group.column(index).num_values for index in range(group.num_columns)), default=1)
+    return min(BATCH_ROWS, BATCH_ITEMS * group.num_rows // items + 1)
 
 
 def _parquet_file(path: Path) -> AbstractContextManager[pq.ParquetFile]:

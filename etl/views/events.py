@@ -78,7 +78,7 @@ def _feature_columns(spec: dict[str, Any], columns: list[str]) -> tuple[dict[str
     decimals: dict[str, Mark | None] = {}
     id_columns = set()
     for name, options in spec.get("features", {}).items():
-        if options.get("inner") or options.get("hadamard"):
+        if options.get("inner") or options.get("cosine") or options.get("hadamard"):
             # These are computed from other features, and read no column.
             continue
         for column in options.get("product") or [options.get("column") or name]:

@@ -23,8 +23,8 @@ RESERVED_NAMES = r"\\*\((?:tail|missing)\)"
 
 COARSE_BINS = 32
 
-# What the model gets for a row: one id, one number, or several weighted ids.
-Shape = Literal["id", "number", "bag"]
+# What the model gets for a row: one id, one number, several weighted ids, or a fixed number of floats.
+Shape = Literal["id", "number", "bag", "vector"]
 
 
 class Feature(StoredSettings, ABC):
@@ -65,6 +65,11 @@ class Feature(StoredSettings, ABC):
     def width(self) -> int:
         """The largest number of ids that a row can have."""
         return 1
+
+    @property
+    def vector_dim(self) -> int:
+        """The number of floats in a row, for the shape `vector`; otherwise 0."""
+        return 0
 
     @property
     def needs_time(self) -> bool:
@@ -128,6 +133,10 @@ class Feature(StoredSettings, ABC):
     def member_error(self, member: "Feature") -> str | None:
         """Returns why it cannot be computed from this feature, or None if it can."""
         return None if member.has_items else "is not an id, a list or text column, or a sequence"
+
+    def members_error(self, members: Sequence["Feature"]) -> str | None:
+        """Returns why it cannot be computed from these features together, though it can from each; or None."""
+        return None
 
     def owner_error(self, owner: "Feature") -> str | None:
         """Returns why it cannot share this feature's vocabulary and embeddings, or None if it can."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pydantic import Field, model_validator
 
 from clickcross.common.kernels import kernel
-from clickcross.features.kinds.base import COARSE_BINS
+from clickcross.features.kinds.base import COARSE_BINS, Feature
 from clickcross.features.kinds.encoders import BucketEncoder, Encoder, floats_in
 from clickcross.features.kinds.ranged import Ranged
 from clickcross.features.kinds.reader import Reader
@@ -18,12 +18,26 @@ from clickcross.features.parsing.numbers import Mark, parse_numbers
 from clickcross.features.parsing.plain_values import plain_floats
 from clickcross.features.parsing.python_values import ListColumns
 from clickcross.features.parsing.values import Values, as_text, flags_of
+from clickcross.features.parsing.vectors import holds_vectors, matrix_in, norms_of, row_products
 
 SIGNIFICANT_DIGITS = 4
 POWERS = np.array([float(10**power) for power in range(301)])
 
 
-class Bucket(Ranged):
+class CountedAsNumbers(Feature):
+    """A feature whose `count_keys` are numbers."""
+
+    def key_numbers(self, keys: pa.Array) -> np.ndarray:
+        return parse_numbers(keys, ".")[0]
+
+    def coarse_bins(self, keys: pa.Array) -> np.ndarray:
+        """Returns bins by order of magnitude, so that a change of unit shows."""
+        numbers = self.key_numbers(keys)
+        magnitudes = np.floor(np.arcsinh(np.nan_to_num(numbers).clip(-1e30, 1e30) * 100)) % COARSE_BINS
+        return np.where(np.isnan(numbers), -1, magnitudes.astype(np.int64))
+
+
+class Bucket(CountedAsNumbers, Ranged):
     """A number that the model gets as the id of its range."""
 
     type: Literal["bucket"] = "bucket"
@@ -31,6 +45,7 @@ class Bucket(Ranged):
     column: str | None = None
     product: list[str] | None = Field(None, min_length=2)
     inner: list[str] | None = Field(None, min_length=2, max_length=2)
+    cosine: list[str] | None = Field(None, min_length=2, max_length=2)
     decimal: Mark | None = None
     method: Literal["quantile", "log"] = "quantile"
     buckets: int = Field(32, ge=2, le=10_000)
@@ -39,13 +54,15 @@ class Bucket(Ranged):
     always_stored = "column product inner decimal method buckets boundaries"
 
     counted_as = "number"
-    reading_options = frozenset(["product", "inner", "decimal", "boundaries"])
+    reading_options = frozenset(["product", "inner", "cosine", "decimal", "boundaries"])
     has_boundaries = True
 
     @model_validator(mode="after")
     def _refuse_unused_options(self) -> Self:
         if self.inner:
-            self._refuse_unused(["column", "product", "decimal"], "on an inner product")
+            self._refuse_unused(["column", "product", "decimal", "cosine"], "on an inner product")
+        if self.cosine:
+            self._refuse_unused(["column", "product", "decimal"], "on a cosine")
         if self.product:
             self._refuse_unused(["column"], "on a product")
         if self.boundaries:
@@ -57,22 +74,36 @@ class Bucket(Ranged):
     @property
     def stack_key(self) -> Hashable | None:
         # Under a decimal comma, a joined column of texts could no longer tell the number 1.234 from the text.
-        if self.inner or self.product or self.decimal == ",":
+        if self.inner or self.cosine or self.product or self.decimal == ",":
             return None
         return self.decimal, bool(self.boundaries)
 
     def columns(self, name: str) -> Sequence[str]:
-        return [] if self.inner else self.product or [self.column or name]
+        return [] if self.inner or self.cosine else self.product or [self.column or name]
 
     def number_columns(self, name: str) -> dict[str, Mark | None]:
         return dict.fromkeys(self.columns(name), self.decimal)
 
     def members(self, crosses: Mapping[str, Sequence[str]]) -> Sequence[str]:
-        return self.inner or []
+        return self.inner or self.cosine or []
+
+    def member_error(self, member: Feature) -> str | None:
+        if member.shape == "vector":
+            return None
+        return "is not a vector" if self.cosine else super().member_error(member)
+
+    def members_error(self, members: Sequence[Feature]) -> str | None:
+        sides = [
+            f"a vector of {member.vector_dim:,} numbers" if member.vector_dim else "made of ids"
+            for member in members
+        ]
+        return f"the first is {sides[0]}, and the second {sides[1]}" if len(set(sides)) > 1 else None
 
     def read(self, name: str, reader: Reader) -> Values:
         if self.inner:
             return _inner_product(*map(reader.values, self.inner))
+        if self.cosine:
+            return _cosine(*map(matrix_in, map(reader.values, self.cosine)))
         factors = [reader.numbers(column, self.decimal) for column in self.columns(name)]
         if len(factors) == 1:
             return factors[0]
@@ -92,21 +123,11 @@ class Bucket(Ranged):
             numbers = np.array([-np.inf, *self.boundaries, np.nan])[buckets]
         else:
             numbers = round_significant(values.distinct.to_numpy())
-        keys, codes = np.unique(numbers, return_inverse=True)
-        return values._replace(distinct=as_text(pa.array(keys)), codes=codes[values.codes])
-
-    def key_numbers(self, keys: pa.Array) -> np.ndarray:
-        return parse_numbers(keys, ".")[0]
+        return number_keys(values, numbers)
 
     def key_hashes(self, keys: pa.Array, encoder: Encoder) -> np.ndarray:
         """Returns the token of each key's bucket, since a history counts numbers by bucket."""
         return encoder.key_hashes_of(pa.array(self.key_numbers(keys)))
-
-    def coarse_bins(self, keys: pa.Array) -> np.ndarray:
-        """Returns bins by order of magnitude, so that a change of unit shows."""
-        numbers = self.key_numbers(keys)
-        magnitudes = np.floor(np.arcsinh(np.nan_to_num(numbers).clip(-1e30, 1e30) * 100)) % COARSE_BINS
-        return np.where(np.isnan(numbers), -1, magnitudes.astype(np.int64))
 
     def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
         """Returns the lowest value of each bucket but the first."""
@@ -137,6 +158,12 @@ class RoundingEncoder(BucketEncoder):
         return round_significant(floats_in(values))
 
 
+def number_keys(values: Values, numbers: np.ndarray) -> Values:
+    """Returns the values with the text of a number in place of each entry of `distinct`."""
+    keys, codes = np.unique(numbers, return_inverse=True)
+    return values._replace(distinct=as_text(pa.array(keys)), codes=codes[values.codes])
+
+
 def finite_counts(counts: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     """Returns the finite numbers in ascending order, and their impressions."""
     numbers, _ = parse_numbers(counts["value"])
@@ -162,9 +189,17 @@ def round_significant(numbers: np.ndarray) -> np.ndarray:
 
 def _inner_product(left: Values, right: Values) -> Values:
     """Returns each row's inner product, which is missing if either side is."""
+    if holds_vectors(left):
+        return Values.of_numbers(row_products(matrix_in(left), matrix_in(right)))
     rows, _, products = shared_items(left, right)
     missing = ~(_has_value(left) & _has_value(right))
     return Values.of_numbers(np.where(missing, np.nan, np.bincount(rows, products, left.rows)))
+
+
+def _cosine(left: np.ndarray, right: np.ndarray) -> Values:
+    """Returns each row's cosine, which is missing if either vector is missing or zero."""
+    with np.errstate(invalid="ignore"):
+        return Values.of_numbers((row_products(left, right) / norms_of(left) / norms_of(right)).clip(-1, 1))
 
 
 def _has_value(values: Values) -> np.ndarray:

@@ -1,7 +1,8 @@
 """The `id` kind."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Literal, Self
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -17,6 +18,16 @@ from clickcross.features.parsing.values import Values
 LIST_OPTIONS = ("multi", "separator", "weight_separator")
 
 
+@dataclass(frozen=True)
+class PretrainedFile:
+    """What a file of pretrained vectors holds. A spec stores it, so that a changed file makes a changed spec."""
+
+    digest: str
+    dim: int
+    # Where it was found. It is not stored, so a project may move.
+    path: Annotated[str, Field(exclude=True)] = field(default="", compare=False)
+
+
 class Id(Categorical):
     """A categorical value, or a list of them."""
 
@@ -25,6 +36,11 @@ class Id(Categorical):
     separator: str | None = Field(None, min_length=1)
     weight_separator: str | None = Field(None, min_length=1)
     hadamard: list[str] | None = Field(None, min_length=2, max_length=2)
+    # A file with a vector for each value, and whether training leaves those as they are.
+    pretrained: str | None = Field(None, min_length=1)
+    freeze: bool = True
+    # The config fills this in.
+    pretrained_file: PretrainedFile | None = None
 
     always_stored = "multi separator weight_separator hadamard"
 
@@ -35,6 +51,12 @@ class Id(Categorical):
     def _refuse_unused_options(self) -> Self:
         if self.hadamard:
             self._refuse_unused(["column", "fold", "boolean", *LIST_OPTIONS], "on a Hadamard product")
+        if self.shares:
+            self._refuse_unused(["pretrained"], f"with shares; set it on {self.shares!r}")
+        if self.hash_buckets:
+            self._refuse_unused(["pretrained"], "with hash_buckets")
+        if not self.pretrained:
+            self._refuse_unused(["freeze", "pretrained_file"], "without pretrained")
         if self.shape != "bag":
             self._refuse_unused(
                 ["max_length", "pooling"], "on a single value; a list needs separator or multi"

@@ -99,6 +99,7 @@ def _column_of_list(values: Sequence[Any], types: set[type]) -> pa.Array:
     if (
         types <= {int, float}
         or types <= {str, float}
+        or types in ({list, float}, {np.ndarray, float})
         or (len(types) == 1 and _are_alike(values, next(iter(types))))
     ):
         # Naming the type spares Arrow a pass to find it.

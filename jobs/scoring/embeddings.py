@@ -96,8 +96,8 @@ def _vectors_of(scorer: Scorer, name: str) -> np.ndarray:
         raise InputError(f"The model has no feature {name!r}. {suggestion(name, table.names)}")
     if name in spec.crosses or getattr(spec.features[name], "hash_buckets", None):
         raise InputError(f"{name!r} is hashed, so the model keeps no list of its values.")
-    if spec.shapes[name] == "number":
-        raise InputError(f"{name!r} is a number, so its values have no vectors of their own.")
+    if (shape := spec.shapes[name]) in ("number", "vector"):
+        raise InputError(f"{name!r} is a {shape}, so its values have no vectors of their own.")
     if name not in table.names:
         raise InputError(f"The model does not embed {name!r}. {suggestion(name, table.names)}")
-    return table.weight[table.owner_rows[table.owners[name]]].numpy()
+    return table.embeddings_of(table.owners[name]).numpy()

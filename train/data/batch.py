@@ -27,7 +27,7 @@ class Items(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Features(Mapping[str, torch.Tensor | Items]):
-    """Each field by name: int32 ids [rows], float32 numbers [rows] with NaN for missing, or `Items`.
+    """Each field by name: int32 ids [rows], float32 numbers [rows] with NaN for missing, `Items`, or vectors.
 
     Fields of one shape are stored side by side, so that a table can look all of them up at once.
     """
@@ -38,6 +38,8 @@ class Features(Mapping[str, torch.Tensor | Items]):
     # [rows, number fields], or None if there are none.
     numbers: torch.Tensor | None = None
     bags: tuple[Items, ...] = ()
+    # For each vector field, float32 [rows, dim]. A missing vector is all NaN.
+    vectors: tuple[torch.Tensor, ...] = ()
 
     @classmethod
     def pack(cls, fields: Fields, values: Mapping[str, Any], rows: int) -> "Features":
@@ -49,12 +51,15 @@ class Features(Mapping[str, torch.Tensor | Items]):
             torch.stack(ids, 1) if ids else torch.empty(rows, 0, dtype=torch.int32),
             torch.stack(numbers, 1) if numbers else None,
             tuple(values[name] for name in fields.of_shape("bag")),
+            tuple(values[name].float() for name in fields.of_shape("vector")),
         )
 
     def __getitem__(self, name: str) -> Any:
         shape, index = self.layout[name]
         if shape == "bag":
             return self.bags[index]
+        if shape == "vector":
+            return self.vectors[index]
         return (self.numbers if shape == "number" and self.numbers is not None else self.ids)[:, index]
 
     def __iter__(self) -> Iterator[str]:
@@ -116,6 +121,7 @@ class Batch:
             change(old.ids),
             None if old.numbers is None else change(old.numbers),
             tuple(map(change_bag, old.bags)),
+            tuple(map(change, old.vectors)),
         )
         labels = {name: change(label) for name, label in self.labels.items()}
         return Batch(features, labels, None if self.weights is None else change(self.weights))

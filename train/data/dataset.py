@@ -17,7 +17,7 @@ class BatchDataset(IterableDataset[Batch]):
 
     Attributes:
         sizes: Each field's number of ids.
-        shapes: Whether each field is an "id", a "number" or a "bag".
+        shapes: Whether each field is an "id", a "number", a "bag" or a "vector".
         rows: The rows of all ranks together.
     """
 

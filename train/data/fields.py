@@ -14,8 +14,8 @@ from clickcross.common.errors import InputError
 if TYPE_CHECKING:
     from clickcross.features.encoding.encoding import Encoding
 
-# In each row a field has one id, one number, or a bag: a list of weighted ids.
-SHAPES = ("id", "number", "bag")
+# In each row a field has one id, one number, a bag (a list of weighted ids), or a vector of floats.
+SHAPES = ("id", "number", "bag", "vector")
 
 # Each field's shape, and its index among the fields of that shape.
 Layout = Mapping[str, tuple[str, int]]
@@ -46,6 +46,9 @@ class Fields:
     attended: Collection[str] = ()
     # The labels beside the click, each with the label that it follows, if any. That one comes before it.
     labels: Mapping[str, str | None] = field(default_factory=dict)
+    # The fields whose ids have pretrained vectors, each with their length; and those whose vectors are not tuned.
+    pretrained: Mapping[str, int] = field(default_factory=dict)
+    frozen: Collection[str] = ()
 
     def __post_init__(self) -> None:
         for name, owner in self.shared.items():
@@ -90,6 +93,11 @@ class Fields:
         """Where each field lies in a batch."""
         slots = {name: (shape, index) for shape in SHAPES for index, name in enumerate(self.of_shape(shape))}
         return {name: slots[name] for name in self.sizes}
+
+    @property
+    def dims(self) -> dict[str, int]:
+        """The length of each vector field. Its size is one more, for missing."""
+        return {name: self.sizes[name] - 1 for name in self.of_shape("vector")}
 
     def of_shape(self, shape: str) -> list[str]:
         """Returns the names of the fields with this shape."""

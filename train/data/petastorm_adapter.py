@@ -10,20 +10,21 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
 from itertools import islice
-from types import ModuleType, SimpleNamespace
+from types import MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from clickcross.common.row_groups import RowGroup
-from clickcross.features.encoding.encoded import Field
+from clickcross.features.encoding.encoded import Field, Vectors
 from clickcross.features.ragged import Bag
 
-# The type of a column of each shape. A bag has none, since Petastorm takes no lists of different lengths.
+# The type of a column of each shape. Bags and vectors have none: Petastorm takes no ragged or null lists.
 DTYPES: dict[str, type] = {"order": np.int64, "label": np.int8, "id": np.int32, "number": np.float32}
 # Tells which piece a result is of, since the workers finish in no fixed order.
 PIECE = "piece"
+NO_DIMS: Mapping[str, int] = MappingProxyType({})
 
 _import_lock = threading.Lock()
 
@@ -33,16 +34,19 @@ class Piece:
 
     partition_keys = ()
 
-    def __init__(self, index: int, row_group: RowGroup, shapes: Mapping[str, str]) -> None:
+    def __init__(
+        self, index: int, row_group: RowGroup, shapes: Mapping[str, str], dims: Mapping[str, int] = NO_DIMS
+    ) -> None:
         self.path = str(row_group.path)
         self._index = index
         self._row_group = row_group
         self._shapes = shapes
+        self._dims = dims
         # Petastorm returns named tuples, so it needs names that are Python identifiers.
         self._stored_names = {
-            f"column{position}": name for position, name in enumerate(shapes) if shapes[name] != "bag"
+            f"column{position}": name for position, name in enumerate(shapes) if shapes[name] in DTYPES
         }
-        self._bags: dict[str, Bag] = {}
+        self._lists: dict[str, Field] = {}
 
     def get_metadata(self) -> Any:
         """Returns the schema, from which Petastorm infers its Unischema."""
@@ -53,17 +57,18 @@ class Piece:
         return SimpleNamespace(schema=SimpleNamespace(to_arrow_schema=lambda: schema))
 
     def read(self, columns: set[str], partitions: None) -> pa.Table:
-        """Returns these columns. It also reads the bags, and keeps them for `columns_of`."""
+        """Returns these columns. It also reads the bags and vectors, and keeps them for `columns_of`."""
         wanted = {alias: name for alias, name in self._stored_names.items() if alias in columns}
         bags = [name for name, shape in self._shapes.items() if shape == "bag"]
-        stored = self._row_group.read([*wanted.values(), *bags])
-        self._bags = {name: Bag.of(stored[name]) for name in bags}
+        stored = self._row_group.read([*wanted.values(), *bags, *self._dims])
+        self._lists = {name: Bag.of(stored[name]) for name in bags}
+        self._lists |= {name: Vectors.of(stored[name], dim) for name, dim in self._dims.items()}
         table = pa.table({alias: stored[name] for alias, name in wanted.items()})
         return table.append_column(PIECE, pa.array(np.full(len(table), self._index, np.int32)))
 
     def columns_of(self, result: Any) -> dict[str, Field]:
-        """Returns Petastorm's result for this piece under the stored names, together with the bags."""
-        return {name: getattr(result, alias) for alias, name in self._stored_names.items()} | self._bags
+        """Returns Petastorm's result for this piece under the stored names, together with the bags and vectors."""
+        return {name: getattr(result, alias) for alias, name in self._stored_names.items()} | self._lists
 
 
 class _Dataset:
@@ -141,16 +146,17 @@ def open_reader(pieces: Sequence[Any], pool: Any, shuffle: bool = False) -> Any:
 
 
 def read_row_groups(
-    row_groups: Sequence[RowGroup], shapes: Mapping[str, str], threads: int
+    row_groups: Sequence[RowGroup], shapes: Mapping[str, str], threads: int, dims: Mapping[str, int] = NO_DIMS
 ) -> list[dict[str, Field]]:
     """Reads the row groups on Petastorm's thread pool, and returns their columns in the order given.
 
     Args:
         shapes: The stored name and the shape of each column to read.
+        dims: The length of the vectors in each column of that shape.
     """
     if not row_groups:
         return []
-    pieces = [Piece(index, row_group, shapes) for index, row_group in enumerate(row_groups)]
+    pieces = [Piece(index, row_group, shapes, dims) for index, row_group in enumerate(row_groups)]
     pool = import_petastorm().Pool(min(threads, len(pieces)), len(pieces))
     with open_reader(pieces, pool) as reader:
         # Asking for one result more could wait 0.1 s to learn that there is none.
@@ -158,8 +164,10 @@ def read_row_groups(
     return [pieces[index].columns_of(results[index]) for index in sorted(results)]
 
 
-def empty_column(shape: str) -> Field:
-    """Returns a column of this shape with no rows."""
+def empty_column(shape: str, dim: int = 0) -> Field:
+    """Returns a column of this shape with no rows. `dim` is the length of its vectors."""
+    if shape == "vector":
+        return Vectors(np.empty((0, dim), np.float32))
     if shape == "bag":
         return Bag(np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32))
     return np.empty(0, DTYPES[shape])

@@ -144,9 +144,10 @@ class Stream:
         shapes |= {options.columns[name]: shape for name, (shape, _) in options.fields.layout.items()}
         click_column = next(iter(options.labels.values()))
 
-        chunks = [{name: empty_column(shape) for name, shape in shapes.items()}]
+        dims = {options.columns[name]: dim for name, dim in options.fields.dims.items()}
+        chunks = [{name: empty_column(shape, dims.get(name, 0)) for name, shape in shapes.items()}]
         delivered = 0
-        row_groups = read_row_groups([shard.row_group for shard in shards], shapes, READER_THREADS)
+        row_groups = read_row_groups([shard.row_group for shard in shards], shapes, READER_THREADS, dims)
         for columns, shard in zip(row_groups, shards, strict=False):
             orders = np.asarray(columns.pop(ORDER))
             rows = np.flatnonzero(self._selection.contains(orders))[shard.start : shard.stop]

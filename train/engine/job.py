@@ -78,6 +78,8 @@ class TrainJob:
     # The folder for the checkpoint and the weights.
     out: Path
     learn_holdout: bool = True
+    # For each of `fields.pretrained`, float32 [ids, dim], with NaN for an id that has no vector.
+    pretrained: Mapping[str, np.ndarray] = field(default_factory=dict)
     # Each further label's column in the `features` table, which holds 1, 0, or -1 where a row does not say.
     label_columns: Mapping[str, str] = field(default_factory=dict)
 
@@ -138,6 +140,7 @@ class JobRunner:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
             network = Network(job.fields, job.model).to(device)
+        network.vectors.fill(job.pretrained)
         torch.nn.init.constant_(network.bias, log(job.base_rate / (1 - job.base_rate)))
         bf16 = (
             backend_for(device).has_native_bf16()
@@ -161,11 +164,14 @@ class JobRunner:
         """
         job = self._job
         trainer = self._trainer
+        network = trainer.network
         if saved := checkpoint.load(job.out, job.layout):
             self._position, state, self._best_state = saved
             trainer.restore(state)
         elif job.warm_start:
-            trainer.restore(job.warm_start.state_for(trainer.network.table_fields))
+            trainer.restore(
+                job.warm_start.state_for(network.table_fields) | network.vectors.pretrained_state("vectors.")
+            )
         else:
             trainer.set_priors(priors := self._priors(), job.epoch_rows * job.kept_share)
             if priors.has_sparse_interaction:
@@ -346,6 +352,7 @@ class JobRunner:
         job = self._job
         fields = job.fields
         dense = self._trainer.network.dense
+        vectors = self._trainer.network.vectors
         estimates = torch.zeros(2, len(fields.sizes), device=self._trainer.device)
         label_priors = LabelPriors.zeros(self._trainer.network)
         if self._group.rank == 0:
@@ -357,13 +364,16 @@ class JobRunner:
             embedded = [name for name in fields.of_shape("id") if name in self._trainer.network.deep.names]
             ids = {name: torch.cat([batch.features[name] for batch in batches]).numpy() for name in embedded}
             dense.standardize([batch.features for batch in batches])
+            vectors.standardize([batch.features for batch in batches])
             interacting = interacting_fields(ids, fit, len(fit.logits) / job.epoch_rows)
             estimates += estimates.new_tensor(
                 [[found.get(name, 0) for name in fields.sizes] for found in (linear, interacting)]
             )
         else:
             dense.stds.zero_()
-        for shared in filter(torch.numel, (estimates, dense.means, dense.stds, *label_priors)):
+        for shared in filter(
+            torch.numel, (estimates, dense.means, dense.stds, *vectors.moments, *label_priors)
+        ):
             self._group.all_reduce(shared)
         self._trainer.set_label_priors(label_priors)
         return Priors(*(dict(zip(fields.sizes, row, strict=True)) for row in estimates.tolist()))

@@ -13,6 +13,7 @@ from clickcross.train.data.batch import Batch
 from clickcross.train.distributed.collectives import ProcessGroup
 from clickcross.train.engine.label_losses import further_loss
 from clickcross.train.engine.label_statistics import LabelPriors, calibration_shifts, label_metrics
+from clickcross.train.engine.vector_priors import set_vector_priors
 from clickcross.train.evaluation.metrics import Metrics, StreamingMetrics
 from clickcross.train.nn.network import Network
 from clickcross.train.nn.pair_weights import PairWeights
@@ -101,7 +102,7 @@ class Trainer:
         deep = AdagradSettings(
             settings.deep.learning_rate * defaults.learning_rate_factor, settings.deep.l2 * defaults.l2_factor
         )
-        starts = [rows.start for rows in table.owner_rows.values()]
+        starts = [rows.start for rows in table.row_ranges]
         return self._backend.table_optimizer(table.weight, deep if name == "deep" else settings.wide, starts)
 
     def state(self) -> dict[str, torch.Tensor]:
@@ -123,12 +124,14 @@ class Trainer:
         """
         wide = self.network.wide
         if wide.names:
-            self.table_optimizers["wide"].prior_stds.copy_(
+            self.table_optimizers["wide"].prior_stds[: len(wide.names)].copy_(
                 torch.tensor([priors.linear[name] for name in wide.names])
             )
         deep = self.network.deep
         defaults = self.network.model.embedding_defaults
         for index, (owner, rows) in enumerate(deep.owner_rows.items()):
+            if owner in self.network.vectors.scales:
+                continue
             optimizer = self.table_optimizers["deep"]
             names = [name for name in deep.names if deep.owners[name] == owner]
             if rows_per_value := max(priors.interacting.get(name, 0) for name in names):
@@ -147,6 +150,7 @@ class Trainer:
                     min(prior_std, MAX_BESIDE_COUNTS) if is_beside_counts else prior_std
                 )
                 deep.weight[rows].mul_(max(support, 0.1))
+        set_vector_priors(self.network, self.table_optimizers)
 
     @torch.no_grad()
     def set_label_priors(self, priors: LabelPriors) -> None:
@@ -155,7 +159,7 @@ class Trainer:
             labels.biases.copy_(priors.biases)
             labels.head_scales[1:] = priors.head_scales
             for name, prior_stds in zip(labels.table_names.get("wide", ()), priors.linear, strict=False):
-                self.table_optimizers[name].prior_stds.copy_(prior_stds)
+                self.table_optimizers[name].prior_stds[: len(prior_stds)].copy_(prior_stds)
             self._dense_optimizer.reset_ema()
 
     @torch.no_grad()

@@ -49,8 +49,10 @@ class WarmStart(NamedTuple):
             offsets = np.cumsum([0, *(self.old_sizes[name] for name in fields)])
             rows = np.concatenate([self.sources[name] + offsets[index] for index, name in enumerate(fields)])
             new = torch.from_numpy(np.concatenate([self.is_new[name] for name in fields]))
+            # The rows that project pretrained vectors come last, and belong to no id.
+            rows = np.concatenate([rows, np.arange(offsets[-1], len(state[f"{table}.weight"]))])
             for part in ("weight", "squares", "touched_at"):
                 state[f"{table}.{part}"] = state[f"{table}.{part}"][rows]
             # With the tail's long history, a new value could hardly move away from the tail.
-            state[f"{table}.squares"][new] = INITIAL_SQUARES
+            state[f"{table}.squares"][: len(new)][new] = INITIAL_SQUARES
         return state

@@ -9,7 +9,7 @@ from torch import nn
 from clickcross.train.backends import CPU, backend_for
 from clickcross.train.backends.base import plain_lookup
 from clickcross.train.data.batch import Features, Items
-from clickcross.train.data.fields import SHAPES, Fields
+from clickcross.train.data.fields import Fields
 from clickcross.train.layers import Jagged
 
 # A table's pooled fields [rows, fields, dim], and its unpooled ones.
@@ -44,11 +44,16 @@ class EmbeddingTable(nn.Module):
         init_std: float = 0,
         shared: Mapping[str, str] | None = None,
         unpooled: Collection[str] = (),
+        *,
+        extra_rows: int = 0,
     ) -> None:
-        """`shared` gives the owner of each field that uses another's rows. `unpooled` names bags to leave jagged."""
+        """`shared` gives the owner of each field that uses another's rows. `unpooled` names bags to leave jagged.
+
+        `extra_rows` come last, and are a subclass's to use.
+        """
         super().__init__()
         ids, numbers, self._bag_names = (
-            [name for name in fields.of_shape(shape) if name in chosen] for shape in SHAPES
+            [name for name in fields.of_shape(shape) if name in chosen] for shape in ("id", "number", "bag")
         )
         self.names = [*ids, *numbers, *self._bag_names]
         self.pooled_names = [name for name in self.names if name not in unpooled]
@@ -63,7 +68,7 @@ class EmbeddingTable(nn.Module):
             owner: slice(start, start + sizes[owner]) for owner, start in zip(sizes, starts, strict=True)
         }
         self.starts = [self.owner_rows[owner].start for owner in self.owners.values()]
-        weight = CPU.table_zeros(rows, dim)
+        weight = CPU.table_zeros(rows + extra_rows, dim)
         self.register_buffer("weight", weight.normal_().mul_(init_std) if init_std else weight)
 
         id_columns, number_columns = ([fields.layout[name][1] for name in names] for names in (ids, numbers))
@@ -77,6 +82,15 @@ class EmbeddingTable(nn.Module):
         self.register_buffer(
             "offsets", torch.tensor(self.starts[: self._scalars], dtype=torch.int32), persistent=False
         )
+
+    @property
+    def row_ranges(self) -> list[slice]:
+        """The runs of rows that each have a prior of their own, in order. They begin with `owner_rows`."""
+        return list(self.owner_rows.values())
+
+    def embeddings_of(self, owner: str) -> torch.Tensor:
+        """Returns the embedding of each id of a field that owns rows."""
+        return self.weight[self.owner_rows[owner]]
 
     def forward(self, features: Features) -> torch.Tensor:
         return self.embed(plain_lookup(self.weight, self.rows_of(features)), features)[0]
@@ -102,7 +116,7 @@ class EmbeddingTable(nn.Module):
         rows = (ids + self.offsets).reshape(-1)
         if not self._bag_names:
             return rows
-        bags = zip(self._bags(features), self.starts[self._scalars :], strict=True)
+        bags = zip(self._bags(features), self.starts[self._scalars :], strict=False)
         return torch.cat([rows, *(bag.ids + start for bag, start in bags)])
 
     def embed(self, vectors: torch.Tensor, features: Features) -> Embedded:

@@ -23,6 +23,8 @@ from clickcross.train.nn.labels import FurtherLabels
 from clickcross.train.nn.memory import table_bytes
 from clickcross.train.nn.model_loader import build_model, model_class, model_options
 from clickcross.train.nn.pair_weights import PairWeights
+from clickcross.train.nn.projection import build_table
+from clickcross.train.nn.vector_inputs import VectorInputs
 from clickcross.train.settings import ModelSettings
 
 
@@ -65,13 +67,14 @@ class EmbeddingLayout(NamedTuple):
                 hint = suggestion(name, lists) if lists else "The config has none."
                 raise InputError(f"{settings.name} needs {name!r} to be an embedded list feature. {hint}")
         width = model.embedding_width(len(set(deep) - set(unpooled)), options)
-        buckets = model.pair_buckets(options)
+        paired = [name for name in deep if name not in fields.dims]
+        buckets = model.pair_buckets(options) if paired else 0
         plan = cls(
             wide,
             deep if width else [],
             width or 1,
             unpooled,
-            deep if buckets else [],
+            paired if buckets else [],
             buckets,
             dense if model.takes_dense else [],
             [name for name in fields.bucketed if name in deep]
@@ -96,6 +99,8 @@ def bytes_by_field(fields: Fields, settings: ModelSettings) -> Counter[str]:
     needs = Counter({name: labels * table_bytes(fields.sizes[name], 1) for name in plan.wide})
     for name in plan.deep_owners(fields):
         needs[name] += table_bytes(fields.sizes[name], plan.members * plan.embedding_width)
+    for name, dim in fields.pretrained.items():
+        needs[name] += table_bytes(fields.sizes[name], dim)
     if plan.pair_buckets:
         needs["the pairs"] += labels * table_bytes(plan.pair_buckets, 1)
     return needs
@@ -116,9 +121,18 @@ class Network(nn.Module):
         super().__init__()
         plan = EmbeddingLayout.of(fields, settings)
         init_std = model_class(settings.name).embedding_defaults.init_std
-        self.wide = EmbeddingTable(fields, plan.wide, dim=1)
-        self.deep = EmbeddingTable(
-            fields, plan.deep, plan.members * plan.embedding_width, init_std, fields.shared, plan.unpooled
+        self.vectors = VectorInputs(fields)
+        # An id has a linear weight of its own, even where its vector is frozen.
+        self.wide = build_table(self.vectors, (), fields, plan.wide, 1)
+        self.deep = build_table(
+            self.vectors,
+            fields.frozen,
+            fields,
+            plan.deep,
+            plan.members * plan.embedding_width,
+            init_std,
+            fields.shared,
+            plan.unpooled,
         )
         self.pairs = PairWeights(fields, plan.paired, plan.pair_buckets) if plan.pair_buckets else None
         self.bias = nn.Parameter(torch.zeros(()))

@@ -13,6 +13,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import SHAPES
+from clickcross.train.data.standardize import moments_of, standardized
 
 # Assumed where the sample says little, with the weight of one value.
 DEFAULT_PRIOR_STD = 0.2
@@ -51,6 +52,13 @@ class FieldTerm:
         hessian = torch.bincount(self._ids, curvatures, len(self._weights)).float()
         # The new weights solve (hessian + 1 / prior_std^2) w = target.
         target = torch.bincount(self._ids, residuals, len(self._weights)).float() + hessian * self._weights
+        step = self._step_toward(target, hessian)
+        self._weights += step
+        changes = step.index_select(0, self._ids)
+        return torch.bincount(items.rows, changes * items.weights, rows).float() if items else changes
+
+    def _step_toward(self, target: torch.Tensor, hessian: torch.Tensor) -> torch.Tensor:
+        """Updates the prior std, and returns each weight's step under it."""
         for _ in range(10):
             precision = hessian + self.prior_std**-2
             sum_of_squares = (target / precision).square().sum() + DEFAULT_PRIOR_STD**2
@@ -58,12 +66,30 @@ class FieldTerm:
             self.prior_std = (
                 variance.sqrt().nan_to_num(MIN_PRIOR_STD).clamp(MIN_PRIOR_STD, MAX_PRIOR_STD).item()
             )
-        step = (
+        return (
             (target / (hessian + self.prior_std**-2) - self._weights).nan_to_num().clamp(-MAX_STEP, MAX_STEP)
         )
-        self._weights += step
-        changes = step.index_select(0, self._ids)
-        return torch.bincount(items.rows, changes * items.weights, rows).float() if items else changes
+
+
+class VectorTerm(FieldTerm):
+    """A vector field's term: a weight for each standardized dimension, and one for missing."""
+
+    def __init__(self, vectors: torch.Tensor) -> None:
+        self._inputs = torch.cat([standardized(vectors, moments_of(vectors)), vectors[:, :1].isnan()], 1)
+        self._weights = torch.zeros(self._inputs.shape[1])
+        self.prior_std = DEFAULT_PRIOR_STD
+
+    def newton_step(self, residuals: torch.Tensor, curvatures: torch.Tensor) -> torch.Tensor:
+        hessian = curvatures.float() @ self._inputs.square()
+        gradient = residuals.float() @ self._inputs
+        step = self._step_toward(gradient + hessian * self._weights, hessian)
+        # Dimensions that move together would overshoot, so the step's length is a Newton step of its own.
+        changes = self._inputs @ step
+        slope = (gradient - self._weights / self.prior_std**2) @ step
+        curvature = curvatures.float() @ changes.square() + step @ step / self.prior_std**2
+        length = (slope / curvature).nan_to_num(0).clamp(0, 1)
+        self._weights += length * step
+        return length * changes
 
 
 class LogisticFit:
@@ -127,7 +153,7 @@ def penalized_hessian(numbers: torch.Tensor, curvatures: torch.Tensor) -> torch.
 
 
 def field_terms(batches: Sequence[Features], skip: Collection[str] = ()) -> Iterator[tuple[str, FieldTerm]]:
-    """Yields each field's name and its term over these batches' rows: the ids, then the numbers, then the bags."""
+    """Yields each field's name and its term over these batches' rows: in the order of `SHAPES`."""
     *starts, rows = accumulate((batch.rows for batch in batches), initial=0)
     layout = batches[0].layout
     for name in sorted(
@@ -137,6 +163,8 @@ def field_terms(batches: Sequence[Features], skip: Collection[str] = ()) -> Iter
         shape, _ = layout[name]
         if shape == "id":
             yield name, FieldTerm(torch.cat(parts), rows)
+        elif shape == "vector":
+            yield name, VectorTerm(torch.cat(parts))
         elif shape == "number":
             numbers = torch.cat(parts)
             yield (
