@@ -34,6 +34,7 @@ def erase_values(bundle: Path, encoding: Encoding, ids: Mapping[str, np.ndarray]
                 table.weight[rows] = 0
                 state[f"{table_name}.touched_at"][rows] = 0
                 state[f"{table_name}.squares"][rows] = INITIAL_SQUARES
+    network.vectors.erase(ids)
     manifest.outcome.weights = network.digest()
     manifest.save(bundle)
     save_tensors(bundle / WEIGHTS_FILE, network.state_dict())

@@ -30,7 +30,7 @@ def write_onnx(network: Network, fields: Fields, path: Path) -> float:
     """
     onnxruntime = import_runtime()
     flat = _FlatInputs(network, fields).eval()
-    example = _random_inputs(fields, TRACED_ROWS)
+    example = _random_inputs(network, fields, TRACED_ROWS)
     # A bag's three arrays are equally long.
     lengths = [name.partition("_")[0] + "_items" if "_" in name else "rows" for name in example]
     logger = logging.getLogger("torch.onnx")
@@ -57,7 +57,7 @@ def write_onnx(network: Network, fields: Fields, path: Path) -> float:
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     difference = 0.0
     for rows in CHECKED_ROWS:
-        inputs = _random_inputs(fields, rows)
+        inputs = _random_inputs(network, fields, rows)
         exported = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
         with torch.no_grad():
             expected = torch.stack(flat(*inputs.values())).numpy()
@@ -77,15 +77,17 @@ class _FlatInputs(nn.Module):
         self.network = network
         self.layout = fields.layout
         self.has_numbers = bool(fields.of_shape("number"))
+        self.vector_count = len(fields.dims)
 
     def forward(self, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        bags = (Items(*arrays[index : index + 3]) for index in range(1 + self.has_numbers, len(arrays), 3))
+        first_vector = len(arrays) - self.vector_count
+        bags = (Items(*arrays[index : index + 3]) for index in range(1 + self.has_numbers, first_vector, 3))
         numbers = arrays[1] if self.has_numbers else None
-        features = Features(self.layout, arrays[0], numbers, tuple(bags))
+        features = Features(self.layout, arrays[0], numbers, tuple(bags), arrays[first_vector:])
         return self.network.label_probabilities(features).unbind(1)
 
 
-def _random_inputs(fields: Fields, rows: int) -> dict[str, torch.Tensor]:
+def _random_inputs(network: Network, fields: Fields, rows: int) -> dict[str, torch.Tensor]:
     rng = np.random.default_rng(rows)
     sizes = [fields.sizes[name] for name in fields.of_shape("id")]
     ids = (rng.random((rows, len(sizes))) * sizes).astype(np.int32)
@@ -100,5 +102,11 @@ def _random_inputs(fields: Fields, rows: int) -> dict[str, torch.Tensor]:
         item_rows = np.repeat(np.arange(rows, dtype=np.int32), lengths[name])
         item_ids = rng.integers(fields.sizes[name], size=len(item_rows), dtype=np.int32)
         bags.append((item_rows, item_ids, rng.random(len(item_rows), np.float32)))
-    inputs = named_inputs(NetworkInputs(ids, numbers, bags))
+    vectors = []
+    for scale in network.vectors.scales.values():
+        # At the scale of training, since others would all be clipped.
+        means, factors = scale.moments.numpy()
+        noise = rng.normal(size=(rows, len(means))) / len(means) ** 0.5 / np.where(factors, factors, 1)
+        vectors.append(np.where(rng.random((rows, 1)) < 0.2, np.nan, means + noise).astype(np.float32))
+    inputs = named_inputs(NetworkInputs(ids, numbers, bags, vectors))
     return {name: torch.from_numpy(array) for name, array in inputs.items()}

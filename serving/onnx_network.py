@@ -38,7 +38,7 @@ def named_inputs(inputs: NetworkInputs) -> dict[str, np.ndarray]:
         named |= {
             f"bag{index}_{name}": part for name, part in zip(("rows", "ids", "weights"), items, strict=True)
         }
-    return named
+    return named | {f"vector{index}": matrix for index, matrix in enumerate(inputs.vectors)}
 
 
 class OnnxNetwork:

@@ -55,12 +55,13 @@ class Predictor:
 
     def batches_of(self, encoded: Encoded) -> Iterator[Features]:
         """Yields encoded rows in batches for the network."""
-        for ids, numbers, bags in network_inputs(encoded, self._batch_rows):
+        for ids, numbers, bags, vectors in network_inputs(encoded, self._batch_rows):
             yield Features(
                 self.fields.layout,
                 torch.from_numpy(ids),
                 None if numbers is None else torch.from_numpy(numbers),
                 tuple(Items(*map(torch.from_numpy, items)) for items in bags),
+                tuple(map(torch.from_numpy, vectors)),
             )
 
     def logits_of(self, fields: Mapping[str, Field]) -> torch.Tensor:

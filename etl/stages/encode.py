@@ -31,6 +31,7 @@ from clickcross.etl.stages.labels import DayLabels
 from clickcross.etl.storage.records import EncodedDay
 from clickcross.etl.storage.table import DataFile, Table
 from clickcross.etl.storage.warehouse import Warehouse
+from clickcross.features.encoding.encoded import VECTOR_TYPE
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import load_history_tables
 from clickcross.features.encoding.spec import Spec
@@ -42,7 +43,7 @@ log = logging.getLogger(__name__)
 ROW_GROUP_ROWS = 32_768
 # A task writes one file.
 MIN_TASK_ROWS, MAX_TASK_ROWS = 250_000, 4_000_000
-TYPES = {"id": pa.int32(), "number": pa.float32(), "bag": BAG_TYPE}
+TYPES = {"id": pa.int32(), "number": pa.float32(), "bag": BAG_TYPE, "vector": VECTOR_TYPE}
 
 
 class EncodeTask(NamedTuple):

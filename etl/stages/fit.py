@@ -18,6 +18,7 @@ from clickcross.etl.spark.tasks import run_tasks
 from clickcross.etl.stages.count import CountedFeature, counted_features
 from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.events import Events
+from clickcross.etl.stages.pretrained import with_pretrained_ids
 from clickcross.etl.stages.sequence_sample import fit_on_sample, sampled_features
 from clickcross.etl.stages.split import HoldoutSettings, Split, find_split
 from clickcross.etl.storage.records import BoundaryBasis, VocabularyRecord
@@ -136,6 +137,9 @@ def apply_fit(warehouse: Warehouse, events: Events, plan: FittedEncoding | FitPl
         vocabularies |= Encoding.load(warehouse.encoding_folder(plan.copy_from)).vocabularies
     else:
         vocabularies |= _fit_vocabularies(warehouse, events, plan)
+        for name in spec.pretrained:
+            extended = with_pretrained_ids(warehouse, events, spec, name, vocabularies[name], plan.days)
+            vocabularies |= dict.fromkeys(spec.sharing(name), extended)
         if sampled := [name for name in sampled_features(spec) if name not in kept]:
             holdout = find_split(events, plan.days, plan.holdout, plan.champion_split).holdout
             vocabularies |= fit_on_sample(warehouse, events, spec, sampled, plan.days, holdout)

@@ -25,6 +25,8 @@ class NetworkInputs(NamedTuple):
     numbers: np.ndarray | None
     # For each bag, what `items_of` returns.
     bags: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]]
+    # For each vector field, [rows, dim].
+    vectors: Sequence[np.ndarray] = ()
 
 
 def network_inputs(encoded: Encoded, max_rows: int) -> Iterator[NetworkInputs]:
@@ -35,6 +37,7 @@ def network_inputs(encoded: Encoded, max_rows: int) -> Iterator[NetworkInputs]:
             encoded.ids[:, start:stop].T.copy(),
             encoded.numbers[:, start:stop].T.copy() if len(encoded.numbers) else None,
             [items_of(bag, start, stop) for bag in encoded.bags.values()],
+            [field.matrix[start:stop] for field in encoded.vectors.values()],
         )
 
 

@@ -11,12 +11,13 @@ import pyarrow as pa
 from clickcross.common.hashing import buckets_of
 from clickcross.features import ragged
 from clickcross.features.encoding.cross_hash import ScalarCrosses, Tokens, crossed
-from clickcross.features.encoding.encoded import Encoded
+from clickcross.features.encoding.encoded import Encoded, Vectors
 from clickcross.features.encoding.rows import RawRows, RowReader
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.encoding.stacks import FeatureGroup, group_features
 from clickcross.features.kinds.base import Shape
 from clickcross.features.parsing.values import Values
+from clickcross.features.parsing.vectors import matrix_in
 from clickcross.features.ragged import Bag
 
 # Callers decide how their columns are typed and which form the context, so what follows from that is kept in bounds.
@@ -71,8 +72,9 @@ class RowEncoder:
             counts[shape] += 1
         self._id_count = counts["id"]
         self._number_count = counts["number"]
-        # It fixes the order of the bags, which are not encoded in that order.
+        # These fix the order of the bags and the vectors, which are not encoded in that order.
         self._no_bags = {name: ragged.NO_BAG for name, shape in spec.shapes.items() if shape == "bag"}
+        self._no_vectors = dict.fromkeys(spec.vector_dims, Vectors(np.empty((0, 0), np.float32)))
         self._token_rows = {name: row for row, name in enumerate(spec.features)}
         self._cross_members = {member for cross in spec.crosses.values() for member in cross.of}
         self._history_members = {member for name in spec.histories for member in spec.members_of(name)}
@@ -94,6 +96,7 @@ class RowEncoder:
             np.empty((self._id_count, rows), np.int32),
             np.empty((self._number_count, rows), np.float32),
             self._no_bags.copy(),
+            self._no_vectors.copy(),
             key_hashes=reader.key_hashes,
         )
         keyed = self._history_members.union(keyed) if keyed else self._history_members
@@ -125,7 +128,11 @@ class RowEncoder:
                     work.encoded.truncated[stack.names[0]] = values.truncated
                 if len(values.unreadable):
                     work.encoded.unreadable[stack.names[0]] = values.unreadable
-                if values.offsets is None:
+                if stack.names[0] in self._no_vectors:
+                    # A context's one vector fills all rows.
+                    codes = np.broadcast_to(values.codes, work.encoded.rows)
+                    work.encoded.vectors[stack.names[0]] = Vectors(matrix_in(values._replace(codes=codes)))
+                elif values.offsets is None:
                     self._encode_scalars(stack, values, work)
                 else:
                     self._encode_bag(stack, values, work)

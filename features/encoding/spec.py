@@ -14,7 +14,7 @@ from clickcross.common.settings import Settings, StoredSettings
 from clickcross.features import kinds
 from clickcross.features.encoding.inheritance import with_inherited_options
 from clickcross.features.encoding.labels import Label, Labels, parents_first
-from clickcross.features.kinds import KINDS, Feature, History, LogSequence
+from clickcross.features.kinds import KINDS, Feature, History, Id, LogSequence
 from clickcross.features.kinds.base import Shape
 from clickcross.features.kinds.log_sequence import single_id_error, time_column
 
@@ -63,6 +63,7 @@ class Definitions(Settings):
                     raise ValueError(f"{name!r} uses {member!r}, which is not a feature. {hint}")
                 if name in self.features and (why := self.features[name].member_error(self.features[member])):
                     raise ValueError(f"{name!r} uses {member!r}, which {why}.")
+            self._require_combinable(name)
         for name, sequence in self.log_sequences.items():
             if sequence.of not in self.features:
                 hint = suggestion(sequence.of, self.features)
@@ -91,6 +92,17 @@ class Definitions(Settings):
                     f"{name!r} needs a query for attention. Name the candidate's feature, as in shares: item_id."
                 )
         return self
+
+    def _require_combinable(self, field: str) -> None:
+        members = {name: self.features[name] for name in self.members_of(field)}
+        if field in self.crosses or self.features[field].combines_members:
+            for name in members.keys() & self.vector_dims:
+                raise ValueError(
+                    f"{field!r} uses {name!r}, which is a vector and has no values to combine or count. "
+                    "Use a bucket of its inner product or cosine with another vector."
+                )
+        elif why := self.features[field].members_error(list(members.values())):
+            raise ValueError(f"{field!r} cannot combine {' and '.join(map(repr, members))}: {why}.")
 
     @property
     def fields(self) -> list[str]:
@@ -164,6 +176,25 @@ class Definitions(Settings):
             if sequences[name].pooling in ("auto", "attention")
             and any(sequences[member].owner for member in (name, *sides))
         ]
+
+    @property
+    def vector_dims(self) -> dict[str, int]:
+        """The features that are vectors, each with its length."""
+        return {name: feature.vector_dim for name, feature in self.features.items() if feature.vector_dim}
+
+    @property
+    def pretrained(self) -> dict[str, Id]:
+        """The features that name a file of pretrained vectors."""
+        return {
+            name: kind for name, kind in self.features.items() if isinstance(kind, Id) and kind.pretrained
+        }
+
+    @property
+    def pretrained_dims(self) -> dict[str, int]:
+        """The length of those vectors, which a config's `spec` has read from each file."""
+        return {
+            name: kind.pretrained_file.dim for name, kind in self.pretrained.items() if kind.pretrained_file
+        }
 
     @property
     def owners(self) -> dict[str, str]:
@@ -308,7 +339,10 @@ class Spec(Definitions, StoredSettings):
     @cached_property
     def _widest(self) -> int:
         # Histories are computed together, through several arrays of 64-bit numbers.
-        return max(*map(self._width_of, self.fields), 2 * len(self.histories))
+        # So are vectors. A slice of them is also a row group, of which a block of the stream must hold several.
+        return max(
+            *map(self._width_of, self.fields), 2 * len(self.histories), 8 * sum(self.vector_dims.values())
+        )
 
     def _reading(self, name: str) -> tuple[object, ...]:
         feature = self.features[name]

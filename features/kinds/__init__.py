@@ -10,9 +10,11 @@ from clickcross.features.kinds.number import Number
 from clickcross.features.kinds.sequence import Sequence
 from clickcross.features.kinds.text import Text
 from clickcross.features.kinds.time_part import Time
+from clickcross.features.kinds.vector import Vector
 
 KINDS: dict[str, type[Feature]] = {
-    kind.model_fields["type"].default: kind for kind in (Id, Bucket, Number, Text, Time, History, Sequence)
+    kind.model_fields["type"].default: kind
+    for kind in (Id, Bucket, Number, Text, Time, History, Sequence, Vector)
 }
 
 __all__ = [
@@ -27,4 +29,5 @@ __all__ = [
     "Sequence",
     "Text",
     "Time",
+    "Vector",
 ]

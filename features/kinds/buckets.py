@@ -93,10 +93,8 @@ class Bucket(CountedAsNumbers, Ranged):
         return "is not a vector" if self.cosine else super().member_error(member)
 
     def members_error(self, members: Sequence[Feature]) -> str | None:
-        sides = [
-            f"a vector of {member.vector_dim:,} numbers" if member.vector_dim else "made of ids"
-            for member in members
-        ]
+        dims = [member.vector_dim for member in members]
+        sides = [f"a vector of {dim:,} numbers" if dim else "made of ids" for dim in dims]
         return f"the first is {sides[0]}, and the second {sides[1]}" if len(set(sides)) > 1 else None
 
     def read(self, name: str, reader: Reader) -> Values:

@@ -6,7 +6,11 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
+from clickcross.features.encoding.encoded import Field as EncodedField
+from clickcross.features.encoding.encoded import Vectors
 from clickcross.features.encoding.encoding import Encoding
+from clickcross.features.kinds.buckets import round_significant
+from clickcross.features.parsing.vectors import norms_of
 from clickcross.features.ragged import Bag
 
 QUANTILES = 7
@@ -23,7 +27,7 @@ Scale = Literal["vocabulary", "hash", "bucket", "number"]
 
 
 class Distribution(BaseModel):
-    """The distribution of one feature's encoded values. A list counts by its first item.
+    """The distribution of one feature's encoded values. A list counts by its first item, and a vector by its norm.
 
     A value is known if it is in the vocabulary or, for a hashed feature, in one of the common buckets.
     """
@@ -47,7 +51,7 @@ def scales_of(encoding: Encoding) -> dict[str, Scale]:
     for name, feature in encoding.spec.features.items():
         if feature.needs_time or encoding.spec.tables_of([name]):
             continue
-        if feature.shape == "number":
+        if feature.shape in ("number", "vector"):
             scales[name] = "number"
         elif feature.is_ordered:
             scales[name] = "bucket"
@@ -56,8 +60,11 @@ def scales_of(encoding: Encoding) -> dict[str, Scale]:
     return scales
 
 
-def first_items(field: np.ndarray | Bag, rows: slice = slice(None)) -> np.ndarray:
+def first_items(field: EncodedField, rows: slice = slice(None)) -> np.ndarray:
     """Returns one value for each of these rows of an encoded field. An empty list has one item, which is missing."""
+    if isinstance(field, Vectors):
+        # Rounded, or vectors of unit length would seem to vary by how they were stored.
+        return round_significant(norms_of(field.matrix[rows])).astype(np.float32)
     return field.ids.take(field.offsets[:-1][rows]) if isinstance(field, Bag) else field[rows]
 
 

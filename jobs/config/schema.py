@@ -21,6 +21,7 @@ from clickcross.etl.ingest.sources.side_tables import SideTables
 from clickcross.etl.maintenance.retention import RetentionSettings
 from clickcross.etl.spark.session import SparkSettings
 from clickcross.etl.stages.cross_stats import CrossStatsSettings
+from clickcross.etl.stages.pretrained import with_file
 from clickcross.etl.stages.split import HoldoutSettings
 from clickcross.etl.storage.records import VocabularyRecord
 from clickcross.etl.storage.warehouse import Warehouse
@@ -149,8 +150,10 @@ class Config(Definitions):
             name: history.model_copy(update=self._history_options(history.lag, history.folds))
             for name, history in self.histories.items()
         }
+        pretrained = {name: with_file(name, feature, self._base) for name, feature in self.pretrained.items()}
+        features = self.features | histories | self._fitted_sequences() | pretrained
         return Spec.of(
-            self.model_copy(update={"features": self.features | histories | self._fitted_sequences()}),
+            self.model_copy(update={"features": features}),
             self.source.timezone,
             self.source.null,
             self.labels,

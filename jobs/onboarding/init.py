@@ -20,7 +20,7 @@ from clickcross.features.source import Source
 from clickcross.features.stats.profiling import ColumnDecision, profile_columns
 from clickcross.jobs.config.file import yaml_scalar
 from clickcross.jobs.config.schema import FORMAT, explain
-from clickcross.jobs.onboarding.log_sample import SAMPLE_FILES, sample_logs
+from clickcross.jobs.onboarding.log_sample import SAMPLE_BYTES, SAMPLE_FILES, sample_logs
 from clickcross.jobs.onboarding.window_size import size_window
 
 if TYPE_CHECKING:
@@ -191,7 +191,10 @@ def init(
         raise InputError(f"{logs} has no column that could be a feature. {reasons}".strip())
     result = InitResult(config, len(metadata), features, left_out, f"{days}d", window_why)
     # A sample of many files reads only some of them.
-    is_small = len(metadata) * max(1, len(files) / SAMPLE_FILES) < SMALL_LOGS_ROWS
+    is_small = (
+        len(metadata) * max(1, len(files) / SAMPLE_FILES) < SMALL_LOGS_ROWS
+        and sample.nbytes < SAMPLE_BYTES / 2
+    )
     write_text(config, _render(source, decisions, result, is_small))
     return result
 

@@ -24,6 +24,8 @@ from clickcross.features.source import Source
 
 SAMPLE_ROWS = 300_000
 SAMPLE_FILES = 20
+# Rows with long vectors reach this first.
+SAMPLE_BYTES = 512 << 20
 HIVE_NULL = "\\N"
 NULL_MARKERS = (HIVE_NULL, "NULL", "null", "(null)", "<NA>", "#N/A", "NaN", "nan")
 # These can be real values (NA is Namibia), so they count as markers only in columns of numbers.
@@ -58,13 +60,15 @@ def sample_logs(files: Sequence[SourceFile], source: Source, scratch: Path) -> S
         names = [find_column(name, spellings) for name in log.columns]
         parser = EventParser(log, source, file.name, file.day)
         rejections = RejectCounter(log.where, source)
+        size = 0
         for batch, batch_metadata in parser.events(rejections):
             filled = pa.table(batch.columns, names)
             parts.append(
                 filled.drop_columns([name for name in names if filled[name].null_count == len(filled)])
             )
             metadata.append(batch_metadata)
-            if rejections.accepted >= SAMPLE_ROWS / len(chosen):
+            size += batch.nbytes
+            if rejections.accepted >= SAMPLE_ROWS / len(chosen) or size >= SAMPLE_BYTES / len(chosen):
                 break
         rejections.check_reject_share()
         time_formats.add(parser.time_format)

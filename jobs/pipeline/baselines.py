@@ -14,6 +14,7 @@ from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.automatic import AutoSettings
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.labels import Label, common_labels
+from clickcross.features.encoding.spec import Spec
 from clickcross.jobs.config.schema import Config
 from clickcross.jobs.pipeline.automatic.encoding import encode_anew
 from clickcross.jobs.pipeline.holdout_scores import HoldoutRows
@@ -55,6 +56,10 @@ def _has_same_fields(config: Config, other: Config) -> bool:
     if config.auto.is_on:
         return config.search_fingerprint == other.search_fingerprint and config.labels == other.labels
     return config.spec == other.spec and not other.auto.is_on
+
+
+def _without_files(spec: Spec) -> dict[str, Any]:
+    return spec.model_dump(exclude={"features": {name: {"pretrained_file"} for name in spec.pretrained}})
 
 
 class Baselines:
@@ -160,7 +165,10 @@ class Baselines:
             return None
         folder = self._registry.folder(champion.id)
         # With the same config but another spec, its histories count clicks that serving cannot have.
-        if not self._is_config_changed and Encoding.stored_spec(folder).declared != self._config.spec:
+        # Or a file of pretrained vectors changed, which the champion does not need.
+        if not self._is_config_changed and _without_files(
+            Encoding.stored_spec(folder).declared
+        ) != _without_files(self._config.spec):
             return None
         scores = self._holdout.score(folder, Scorer(folder).predictor)
         return Baseline(scores.clicks.logits, label_logits=scores.logits)

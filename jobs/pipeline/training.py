@@ -13,6 +13,7 @@ from clickcross.common.settings import as_timedelta
 from clickcross.etl.spark.tasks import map_row_groups
 from clickcross.etl.stages.encode import EncodeStage
 from clickcross.etl.stages.events import Events
+from clickcross.etl.stages.pretrained import pretrained_vectors
 from clickcross.etl.stages.split import Split, find_split
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.encoding import Encoding
@@ -100,6 +101,7 @@ def train_weights(
         warm_start=warm_start,
         out=work,
         learn_holdout=learn_holdout,
+        pretrained=pretrained_vectors(encoding, config.spec),
         label_columns=features.label_columns,
     )
     rows = {name: part.rows for name, part in parts.items()}

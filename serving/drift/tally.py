@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from clickcross.features.encoding.encoded import Encoded
+from clickcross.features.encoding.encoded import Encoded, Vectors
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.rows import RawRows
 from clickcross.features.parsing.python_values import ListColumns
@@ -130,11 +130,12 @@ class Binner:
         self._names = list(scales)
         self._columns = [spec.columns_of(name)[0] for name in scales]
         self._bags = [name for name in scales if spec.shapes[name] == "bag"]
+        self._vectors = [name for name in scales if spec.shapes[name] == "vector"]
         self._has_numbers = "number" in scales.values()
-        # `_values` stacks all id fields, all number fields if any is compared, and the compared bags.
+        # `_values` stacks all id fields, all number fields if any is compared, and the compared bags and vectors.
         shapes = ("id", "number") if self._has_numbers else ("id",)
         stacked = [name for shape in shapes for name in spec.fields if spec.shapes[name] == shape]
-        self._places = np.array([[*stacked, *self._bags].index(name) for name in scales], int)
+        self._places = np.array([[*stacked, *self._bags, *self._vectors].index(name) for name in scales], int)
         self._hashed = [index for index, scale in enumerate(scales.values()) if scale == "hash"]
         # One sorted array holds the common buckets of all hashed features, each in a range of its own.
         self._hash_offsets = np.arange(len(self._hashed))[:, None] * 2.0**31
@@ -204,6 +205,9 @@ class Binner:
                 for call, _, _, rows in calls
             ]
             parts.append(np.concatenate(items)[None])
+        for name in self._vectors:
+            sampled = Vectors.joined([Vectors(call.vectors[name].matrix[rows]) for call, _, _, rows in calls])
+            parts.append(first_items(sampled)[None])
         values = np.concatenate(parts, dtype=self._edges.dtype)[self._places]
         if self._hashed:
             buckets = values[self._hashed]

@@ -166,7 +166,12 @@ class App:
         async def answer(body: bytes, headers: Headers) -> Response:
             scorer = self._named_model(request)
             inference, query = await _run(
-                body, open_inference.read_request, headers, self._settings.max_rows, scorer.outputs
+                body,
+                open_inference.read_request,
+                headers,
+                self._settings.max_rows,
+                scorer.outputs,
+                open_inference.vector_columns(scorer),
             )
             scores = await self._score(scorer, query)
             return open_inference.write_response(inference, self._settings.name, scorer.manifest.id, scores)

@@ -61,7 +61,7 @@ def describe(scorer: Scorer, settings: ServerSettings) -> dict[str, Any]:
 
 def _row_schema(scorer: Scorer) -> dict[str, Any]:
     spec = scorer.encoding.spec
-    properties = {}
+    properties: dict[str, dict[str, Any]] = {}
     for column in scorer.columns:
         readers = [name for name, feature in spec.features.items() if column in feature.columns(name)]
         is_list = any(spec.features[name].shape == "bag" for name in readers)
@@ -69,6 +69,9 @@ def _row_schema(scorer: Scorer) -> dict[str, Any]:
             "type": ["string", "number", "boolean", "null", *(["array", "object"] if is_list else [])],
             "description": f"Read by {', '.join(readers)}." if readers else "The time of the impression.",
         }
+        if dim := max((spec.features[name].vector_dim for name in readers), default=0):
+            vector = {"type": ["array", "string", "null"], "items": {"type": "number"}}
+            properties[column] |= vector | {"minItems": dim, "maxItems": dim}
     for name, columns in spec.passed_columns.items():
         newest = {
             "type": ["array", "string", "null"],

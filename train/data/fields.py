@@ -80,6 +80,8 @@ class Fields:
             automatic=spec.automatic,
             sequences=spec.sequences,
             attended=spec.attended,
+            pretrained=spec.pretrained_dims,
+            frozen=[name for name, feature in spec.pretrained.items() if feature.freeze],
             labels={name: label.after for name, label in spec.labels.items()},
             counted={
                 history.of

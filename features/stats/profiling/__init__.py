@@ -12,6 +12,7 @@ from clickcross.common.errors import InputError
 from clickcross.common.row_order import UNDATED
 from clickcross.features.parsing.numbers import MARKS, Mark, parse_numbers, require_one_mark
 from clickcross.features.parsing.times import detect_time_format, local_days, parse_times
+from clickcross.features.parsing.vectors import MAX_DIM
 from clickcross.features.parsing.zones import MISSING
 from clickcross.features.stats.profiling import lists, words
 from clickcross.features.stats.profiling.column import Column
@@ -25,6 +26,7 @@ from clickcross.features.stats.profiling.names import (
 )
 from clickcross.features.stats.profiling.numbers import is_quantity
 from clickcross.features.stats.profiling.sequences import find_sequences
+from clickcross.features.stats.profiling.vectors import norm_texts, vector_dim
 
 TIMES_TRIED = 2000
 NESTED = "a nested record; source.sql can take columns from it"
@@ -53,7 +55,9 @@ def profile_columns(
         InputError: A column's numbers are ambiguous.
     """
     labels = metadata[LABEL].to_numpy()
-    sampled = [Column(name, values, labels) for name, values in columns]
+    arrays = dict(columns)
+    vectors = {name: _as_vectors(name, values, labels) for name, values in arrays.items()}
+    sampled = [Column(name, values, labels) for name, values in arrays.items() if not vectors[name]]
     # One program wrote all the columns, so a decimal mark that some of them show applies to the others.
     shown = {
         mark for column in sampled if column.is_numeric for mark in MARKS if column.spellings.only_with(mark)
@@ -64,7 +68,25 @@ def profile_columns(
     for name, entry in find_sequences({column.name: column for column in sampled}, entries):
         order = "" if "beside" in entry else "; taken as oldest first, or else set newest_first"
         decisions[name] = ColumnDecision(entry, decisions[name].why + order)
-    return decisions
+    return {name: vectors[name] or decisions[name] for name in arrays}
+
+
+def _as_vectors(name: str, values: pa.Array, labels: np.ndarray) -> ColumnDecision | None:
+    """Decides on a column of vectors, whose texts are too long to profile. Returns None for any other."""
+    try:
+        if not (dim := vector_dim(values)):
+            return None
+        if dim > MAX_DIM:
+            return ColumnDecision(None, f"vectors of {dim:,} floats, and the limit is {MAX_DIM:,}")
+        norms = Column(name, norm_texts(values, dim), labels)
+    except InputError as error:
+        return ColumnDecision(None, str(error))
+    if leak := leak_in(norms.counts, None):
+        return ColumnDecision(None, f"gives the label away: {leak}")
+    missing = 1 - norms.impressions.sum() / len(values)
+    return ColumnDecision(
+        {"type": "vector", "dim": dim}, "floats" + (f", {missing:.1%} missing" if missing else "")
+    )
 
 
 def _judge(
@@ -110,8 +132,10 @@ def _by_spelling(column: Column, description: str) -> ColumnDecision | None:
     texts = column.present.values
     if pa.types.is_struct(column.data_type) or texts.str.contains(r'^\{.*": ?("[^-\d]|[\[{])').any():
         return ColumnDecision(None, NESTED)
-    if lists.is_vector(texts):
-        return ColumnDecision(None, "a vector of floats")
+    if lists.are_floats(texts):
+        return ColumnDecision(
+            None, "lists of floats, but no vectors: their lengths differ, or they have gaps"
+        )
     if (listed := lists.list_options(name, column.present)) is not None:
         if (items := lists.item_counts(column.present, listed)) is None:
             return ColumnDecision(None, NESTED)

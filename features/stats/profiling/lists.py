@@ -74,8 +74,8 @@ def item_counts(counts: ValueCounts, options: dict[str, Any]) -> ValueCounts | N
     return ValueCounts.of(texts, counts.impressions[every][owners], counts.clicks[every][owners])
 
 
-def is_vector(texts: pl.Series) -> bool:
-    """Returns whether the texts are vectors of floats. Two bare fractions are more often coordinates."""
+def are_floats(texts: pl.Series) -> bool:
+    """Returns whether the texts are lists of floats. Two bare fractions are more often coordinates."""
     bracketed = rf'^[\[{{]\s*"?{FRACTION}"?[,\s]'
     return matching(texts, rf"{bracketed}|^({FRACTION}[{SEPARATORS}] ?){{2}}{FRACTION}") > 0.5
 

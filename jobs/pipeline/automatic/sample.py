@@ -13,7 +13,7 @@ from clickcross.etl.stages.events import Events
 from clickcross.etl.stages.history import HistoryTables
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.cross_hash import Tokens, crossed
-from clickcross.features.encoding.encoded import joined_field
+from clickcross.features.encoding.encoded import Vectors, joined_field
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import fold_of, load_history_tables
 from clickcross.features.encoding.spec import Spec
@@ -32,6 +32,8 @@ from clickcross.train.search.crosses import CrossSearch, Member, SearchRows
 MIN_ROWS = 200
 # A row group is read whole, so the sample takes no more of them than its spread needs.
 MIN_GROUPS = 8
+# With long vectors, the sample has fewer rows.
+MAX_VECTOR_NUMBERS = 1 << 26
 # New cells keep coming.
 MIN_BUCKETS = 1 << 10
 
@@ -65,6 +67,7 @@ class SearchSample:
     ) -> None:
         self._encoding = encoding = Encoding(spec, Encoding.load(folder).vocabularies)
         user = config.metrics.user
+        rows = min(rows, MAX_VECTOR_NUMBERS // max(sum(spec.vector_dims.values()), 1))
         share = min(1, rows / max(sum(events.days[day].rows for day in days), 1))
         history = HistoryTables(warehouse, events, DayChecks(warehouse, events), spec).files(folder, days)
         columns = [*spec.columns, *config.metrics.columns]
@@ -113,13 +116,12 @@ class SearchSample:
         return [term for _, term in field_terms(features, skip)]
 
     def cross_search(self) -> CrossSearch:
-        """Returns the search over all features but dense ones."""
+        """Returns the search over all features but dense ones and vectors."""
         encoding = self._encoding
         dense = Fields.of(encoding).dense
         members = {}
         for name, feature in encoding.spec.features.items():
-            if name not in dense:
-                ids = self._groups[name]
+            if name not in dense and not isinstance(ids := self._groups[name], Vectors):
                 size = int((ids.ids if isinstance(ids, Bag) else ids).max()) + 1
                 kept = len(encoding.vocabularies[name]) if feature.refreshed_daily else 0
                 members[name] = Member(ids, size, feature.width, kept or size)
@@ -145,6 +147,7 @@ class SearchSample:
 
     def _tokens(self, feature: str) -> Tokens:
         ids = self._groups[feature]
+        assert not isinstance(ids, Vectors)
         tokens_of = self._encoding.encoders[feature].tokens_of
         if isinstance(ids, Bag):
             return Tokens(tokens_of(ids.ids), ids.offsets, ids.weights)

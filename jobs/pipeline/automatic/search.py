@@ -32,7 +32,9 @@ def countable(config: Config) -> list[str]:
     if not config.auto.counts or config.automatic_history["days"] < 1:
         return []
     return [
-        name for name, kind in config.features.items() if kind.shape != "bag" and not config.tables_of([name])
+        name
+        for name, kind in config.features.items()
+        if kind.shape in ("id", "number") and not config.tables_of([name])
     ]
 
 

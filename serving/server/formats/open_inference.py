@@ -5,7 +5,7 @@ Each input is a column, and its first dimension is the rows. Inputs of one row b
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from importlib import metadata
 from typing import Annotated, Any
 
@@ -85,13 +85,25 @@ def server_metadata() -> dict[str, Any]:
     }
 
 
+def vector_columns(scorer: Scorer) -> dict[str, int]:
+    """Returns the columns that the model reads as vectors, each with its length."""
+    spec = scorer.encoding.spec
+    return {spec.columns_of(name)[0]: dim for name, dim in spec.vector_dims.items()}
+
+
 def model_metadata(name: str, scorer: Scorer) -> dict[str, Any]:
     """Returns the answer to GET /v2/models/NAME. Text suits every column, though numbers are taken too."""
+    vectors = {
+        column: {"datatype": "FP32", "shape": [-1, dim]} for column, dim in vector_columns(scorer).items()
+    }
     return {
         "name": name,
         "versions": [scorer.manifest.id],
         "platform": "clickcross",
-        "inputs": [{"name": column, "datatype": "BYTES", "shape": [-1]} for column in scorer.columns],
+        "inputs": [
+            {"name": column, "datatype": "BYTES", "shape": [-1]} | vectors.get(column, {})
+            for column in scorer.columns
+        ],
         "outputs": [
             {"name": output, "datatype": datatype, "shape": [-1]}
             for output, datatype in _datatypes(scorer.outputs).items()
@@ -104,9 +116,13 @@ def _datatypes(outputs: Iterable[str]) -> dict[str, str]:
 
 
 def read_request(
-    body: bytes, headers: Headers, max_rows: int, outputs: Iterable[str]
+    body: bytes, headers: Headers, max_rows: int, outputs: Iterable[str], vectors: Collection[str] = ()
 ) -> tuple[InferenceRequest, Query]:
-    """Returns a request and its rows. Raises `Refusal` if it is malformed, or has too many rows."""
+    """Returns a request and its rows. `vectors` names the columns of vectors.
+
+    Raises:
+        Refusal: It is malformed, or has too many rows.
+    """
     length = headers.get(HEADER_LENGTH, b"%d" % len(body))
     if not (length.isdigit() and len(length) < 20 and int(length) <= len(body)):
         raise Refusal("malformed", "Inference-Header-Content-Length must be the length of the body's JSON.")
@@ -123,7 +139,7 @@ def read_request(
             raise Refusal("malformed", f"The input {tensor.name!r} comes twice.")
         require_few_rows(math.prod(tensor.shape[:1]), max_rows)
         size = (tensor.parameters and tensor.parameters.binary_data_size) or 0
-        columns[tensor.name] = _column_of(tensor, body[position : position + size])
+        columns[tensor.name] = _column_of(tensor, body[position : position + size], tensor.name in vectors)
         position += size
     if position != len(body):
         raise Refusal("malformed", "The inputs' binary_data_size do not add up to the bytes after the JSON.")
@@ -168,13 +184,16 @@ def _packed(values: list[Any], datatype: str) -> bytes:
     return b"".join(ELEMENT_LENGTH.pack(len(text)) + text for text in map(str.encode, values))
 
 
-def _column_of(tensor: Tensor, binary: bytes) -> list[Any]:
+def _column_of(tensor: Tensor, binary: bytes, is_vector: bool) -> list[Any]:
     """Returns a value for each row. With a second dimension other than 1, each is a list."""
     where = f"The input {tensor.name!r}"
     if tensor.datatype != "BYTES" and tensor.datatype not in NUMBER_TYPES:
         raise Refusal("malformed", f"{where} must be of one of the types BYTES, {', '.join(NUMBER_TYPES)}.")
     try:
-        values = _unpacked(binary, tensor.datatype) if tensor.data is None else _flat(tensor)
+        values: Any = _unpacked(binary, tensor.datatype) if tensor.data is None else _flat(tensor)
+        # A vector's floats stay in NumPy, since making their text would take longer than scoring them.
+        if isinstance(values, np.ndarray) and not (is_vector and math.prod(tensor.shape[1:]) > 1):
+            values = _as_written(values) if tensor.datatype in ("FP16", "FP32") else values.tolist()
     except (ValueError, TypeError, struct.error):
         raise Refusal("malformed", f"{where} does not hold values of the type {tensor.datatype}.") from None
     if len(values) != math.prod(tensor.shape):
@@ -185,19 +204,18 @@ def _column_of(tensor: Tensor, binary: bytes) -> list[Any]:
     return values if width == 1 else [values[row * width : (row + 1) * width] for row in range(rows)]
 
 
-def _flat(tensor: Tensor) -> list[Any]:
+def _flat(tensor: Tensor) -> list[Any] | np.ndarray:
     values = tensor.data or []
     if len(tensor.shape) == 2 and all(type(row) is list for row in values):
         values = [value for row in values for value in row]
     if tensor.datatype in ("FP16", "FP32"):
-        return _as_written(np.array(values, NUMBER_TYPES[tensor.datatype]))
+        return np.array(values, NUMBER_TYPES[tensor.datatype])
     return values
 
 
-def _unpacked(binary: bytes, datatype: str) -> list[Any]:
+def _unpacked(binary: bytes, datatype: str) -> list[Any] | np.ndarray:
     if datatype != "BYTES":
-        numbers = np.frombuffer(binary, NUMBER_TYPES[datatype])
-        return _as_written(numbers) if datatype in ("FP16", "FP32") else numbers.tolist()
+        return np.frombuffer(binary, NUMBER_TYPES[datatype])
     texts = []
     stop = 0
     while stop < len(binary):

@@ -88,5 +88,7 @@ def test_every_option_changes_the_output(kind):
     for entry, changes in OPTIONS[kind]:
         assert [key for key, value in changes.items() if output(entry | {key: value}) == output(entry)] == []
     refused = {"number": {"boundaries"}}.get(kind, set())
-    tried = {key for _, changes in OPTIONS[kind] for key in changes}
+    # test_vector.py and test_pretrained.py have these, which need other columns or a file.
+    elsewhere = {"cosine", "pretrained", "freeze", "pretrained_file"} & KINDS[kind].model_fields.keys()
+    tried = {key for _, changes in OPTIONS[kind] for key in changes} | elsewhere
     assert tried | refused | {"type"} == KINDS[kind].model_fields.keys()

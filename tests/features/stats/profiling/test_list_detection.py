@@ -93,9 +93,9 @@ def test_what_is_no_list(rng, kind):
     ("spelled", "why"),
     [
         ("{{os=ios, build={:.0f}}}", "nested record"),
-        ("{{{0:.3f},{0:.2f}}}", "vector"),
-        ("{0:.3f} {0:.2f} {0:.1f}", "vector"),
+        ("{{{0:.3f},NULL}}", "no vectors"),
+        ("[{0:.3f} {0:.2f} ... {0:.1f}]", "as NumPy prints"),
     ],
 )
-def test_records_and_vectors_are_left_out(rng, spelled, why):
+def test_records_and_broken_vectors_are_left_out(rng, spelled, why):
     assert why in decisions({"x": list(map(spelled.format, 99 * rng.random(ROWS)))}, clicks(rng))["x"].why
