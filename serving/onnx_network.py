@@ -12,9 +12,9 @@ from clickcross.common.errors import DamagedFile
 from clickcross.common.paths import children, local_copy
 from clickcross.features.encoding.encoded import Encoded
 from clickcross.features.encoding.matrices import FORWARD_ROWS, NetworkInputs, network_inputs
+from clickcross.serving.outputs import CLICK_OUTPUT
 
 ONNX_FILE = "model.onnx"
-OUTPUT = "p_click"
 REMEDY = "Copy the export again, or make a new one with `clickcross export`."
 
 
@@ -66,19 +66,27 @@ class OnnxNetwork:
             # ONNX Runtime's errors share no other base class.
             except Exception as error:
                 raise DamagedFile(folder / ONNX_FILE, REMEDY) from error
+        self._outputs = [output.name for output in self._session.get_outputs()]
 
     def predict(self, encoded: Encoded) -> np.ndarray:
         """Returns the click probabilities of encoded rows."""
+        return self._run(encoded, [CLICK_OUTPUT])[0]
+
+    def predict_labels(self, encoded: Encoded) -> np.ndarray:
+        """Returns the probabilities [rows, labels] of encoded rows, the click first."""
+        return np.stack(self._run(encoded, self._outputs), axis=1)
+
+    def predict_label_logits(self, encoded: Encoded) -> np.ndarray:
+        """Returns the logits of `predict_labels`, as far as the probabilities tell them."""
+        precision = np.finfo(np.float32).epsneg
+        probabilities = self.predict_labels(encoded).clip(precision, 1 - precision)
+        return np.log(probabilities) - np.log1p(-probabilities)
+
+    def _run(self, encoded: Encoded, outputs: list[str]) -> list[np.ndarray]:
         if not encoded.rows:
-            return np.empty(0, np.float32)
+            return [np.empty(0, np.float32) for _ in outputs]
         parts = [
-            self._session.run([OUTPUT], named_inputs(inputs))[0]
+            self._session.run(outputs, named_inputs(inputs))
             for inputs in network_inputs(encoded, FORWARD_ROWS)
         ]
-        return np.concatenate(parts) if len(parts) > 1 else parts[0]
-
-    def predict_logits(self, encoded: Encoded) -> np.ndarray:
-        """Returns the logits of encoded rows, as far as the probabilities tell them."""
-        precision = np.finfo(np.float32).epsneg
-        probabilities = self.predict(encoded).clip(precision, 1 - precision)
-        return np.log(probabilities) - np.log1p(-probabilities)
+        return list(map(np.concatenate, zip(*parts, strict=True))) if len(parts) > 1 else parts[0]
