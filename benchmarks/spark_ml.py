@@ -24,7 +24,7 @@ TUNED = {
 
 def ingest(warm_up: Path, logs: Path, out: Path) -> float:
     """Returns the seconds to read the logs and write them to Delta, after a run on the warm-up logs."""
-    spark = _session({})
+    spark = spark_session({})
     for folder in (warm_up, logs):
         started = time.perf_counter()
         read_logs(spark, folder).write.format("delta").partitionBy("dt").save(str(out / folder.parent.name))
@@ -33,7 +33,7 @@ def ingest(warm_up: Path, logs: Path, out: Path) -> float:
 
 def features(warm_up: Path, events: Path, out: Path) -> dict[str, float]:
     """Returns the seconds to encode `events` with Spark ML, after a warm-up, and the values that it kept."""
-    spark = _session(TUNED)
+    spark = spark_session(TUNED)
     for folder in (warm_up, events):
         started = time.perf_counter()
         encoded, sizes = _encoded(spark, spark.read.format("delta").load(str(folder)))
@@ -43,7 +43,7 @@ def features(warm_up: Path, events: Path, out: Path) -> dict[str, float]:
 
 def features_of_logs(logs: Path, out: Path) -> dict[str, int]:
     """Encodes the logs straight to Parquet for Petastorm. Returns each field's number of ids."""
-    spark = _session(TUNED | {"spark.hadoop.parquet.block.row.count.limit": 32_768})
+    spark = spark_session(TUNED | {"spark.hadoop.parquet.block.row.count.limit": 32_768})
     encoded, sizes = _encoded(
         spark, read_logs(spark, logs).withColumnsRenamed({"label": "_label", "time_ms": "_time"})
     )
@@ -59,7 +59,8 @@ def read_logs(spark: SparkSession, logs: Path) -> DataFrame:
     return rows.withColumn("dt", f.to_date(f.timestamp_millis(f.col("time_ms").cast("long"))))
 
 
-def _session(tuning: dict[str, object]) -> SparkSession:
+def spark_session(tuning: dict[str, object]) -> SparkSession:
+    """Returns a session with delta-spark and ample memory, under these further settings."""
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
     settings = (
         DELTA_SETTINGS
