@@ -232,4 +232,4 @@ def _as_index(rows: Sequence[int]) -> slice | np.ndarray:
 
 def _bag(offsets: np.ndarray | None, ids: np.ndarray, weights: np.ndarray | None) -> Bag:
     assert offsets is not None and weights is not None
-    return Bag(offsets, ids, weights.clip(-1e30, 1e30).astype(np.float32))
+    return Bag(offsets, ids, weights.clip(-1e30, 1e30, out=np.empty(len(weights), np.float32)))

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from clickcross.common.errors import InputError
 from clickcross.features import ragged
-from clickcross.features.encoding.log_sequences.table import tie_breakers
+from clickcross.features.encoding.log_sequences.table import sort_order, tie_breakers
 from clickcross.features.encoding.rows import RowReader
 from clickcross.features.kinds.log_sequence import LogSequence, time_column
 from clickcross.features.parsing.sequences import OrderedLists
@@ -66,7 +66,7 @@ def read_passed_items(
     for member, sequence in sequences.items():
         values = at_items(member)
         lists.append(values._replace(distinct=sequence.respelled(values.distinct)))
-    order = np.lexsort([tie_breakers(keys[rows], times, lists), times, rows])
+    order = sort_order(rows, times, tie_breakers(keys[rows], times, lists))
     return PassedItems(
         ragged.offsets_of(np.bincount(rows, minlength=len(keys))),
         times[order],

@@ -53,6 +53,18 @@ def tie_breakers(keys: np.ndarray, times: np.ndarray, lists: Sequence[Values]) -
     return (ties << np.uint64(32)) | (sides >> np.uint64(32))
 
 
+def sort_order(keys: np.ndarray, times: np.ndarray, ties: np.ndarray) -> np.ndarray:
+    """Returns the positions of some items in order of key, time and `tie_breakers`."""
+    # Ties are random, and so the slowest to sort. Few items need them.
+    order = np.lexsort([times, keys])
+    is_tied = (np.diff(keys[order]) == 0) & (np.diff(times[order]) == 0)
+    if is_tied.any():
+        places = np.flatnonzero(np.append(is_tied, False) | np.append(False, is_tied))
+        tied = order[places]
+        order[places] = tied[np.lexsort([ties[tied], times[tied], keys[tied]])]
+    return order
+
+
 class TableBuilder:
     """Makes the tables of one main list. Its side lists are further columns of them."""
 
@@ -139,7 +151,7 @@ class TableBuilder:
 
     def _sorted_by_time(self, tables: list[pa.Table], keep_from: int) -> pa.Table:
         items = pa.concat_tables(tables).combine_chunks()
-        order = np.lexsort([items[column].to_numpy() for column in ("tie", "time", "key")])
+        order = sort_order(*(items[column].to_numpy() for column in ("key", "time", "tie")))
         return self._trimmed(items, order, keep_from)
 
     def _trimmed(self, items: pa.Table, order: np.ndarray, keep_from: int) -> pa.Table:
