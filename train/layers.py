@@ -41,6 +41,8 @@ class Crossing(nn.Module):
     # Whether it takes dense inputs: numbers that are not embedded. They come `dim` to a field, as the last
     # `dense_fields` of the fields. Otherwise they only have weights in the linear part.
     takes_dense: ClassVar[bool] = False
+    # Whether attention may pool its sequences, in place of the mean. Their fields then depend on the candidate.
+    takes_attention: ClassVar[bool] = True
     # On a CPU, a batch is split into micro-batches of this many rows, so that activations stay in the cache.
     micro_batch_rows: ClassVar[int] = 4096
     embedding_defaults: ClassVar[EmbeddingDefaults] = EmbeddingDefaults()
@@ -85,6 +87,10 @@ class Jagged(NamedTuple):
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         """Sums over each row's items: [items, dim] -> [rows, dim]. A row without items gets zeros."""
         return backend_for(values.device).sum_by_row(values, self.rows, self.batch_size)
+
+    def pooled(self) -> torch.Tensor:
+        """Returns the sum of each row's embeddings by their `weights`: [rows, dim]."""
+        return self.sum(self.values * self.weights[:, None])
 
     def softmax(self, scores: torch.Tensor) -> torch.Tensor:
         """Normalises over each row's items: [items] -> [items], in fp32."""

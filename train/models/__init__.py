@@ -15,6 +15,8 @@ from clickcross.train.options import ModelOptions
 
 NAMES = sorted(module.name for module in pkgutil.iter_modules(__path__))
 FILES = [Path(__file__).with_name(f"{name}.py") for name in NAMES]
+# A config can name these only if it has a sequence that attention pools.
+NEED_ATTENTION = ("din",)
 
 
 def read_options_class(path: Path) -> type[ModelOptions] | None:

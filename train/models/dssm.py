@@ -27,6 +27,8 @@ class Model(Crossing):
 
     options_class = Options
     linear_features = False
+    # It would show the candidate to the other tower.
+    takes_attention = False
     embedding_defaults = WITHOUT_LINEAR_PART
     order: torch.Tensor
 

@@ -38,7 +38,7 @@ from clickcross.train.evaluation.breakdowns import (
 )
 from clickcross.train.evaluation.labels import LabelScores, metrics_by_label
 from clickcross.train.evaluation.metrics import Metrics
-from clickcross.train.models import NAMES
+from clickcross.train.models import NAMES, NEED_ATTENTION
 from clickcross.train.nn.costs import count_parameters, flops_per_row
 from clickcross.train.nn.model_loader import model_class
 
@@ -131,10 +131,11 @@ def compare(
     config = load_config(config)
     until = None if date is None else as_date(date)
     seconds: dict[str, float] = {}
+    every_model = [name for name in NAMES if config.spec.attended or name not in NEED_ATTENTION]
     names = [
         name
         for entry in map(str, entries)
-        for name in (sorted(NAMES, key="lr".__ne__) if entry == "all" else [entry])
+        for name in (sorted(every_model, key="lr".__ne__) if entry == "all" else [entry])
     ]
     configs = {name: _config_of(name, config) for name in names}
     if grid:

@@ -38,8 +38,9 @@ def search_space(model: ModelSettings, train: TrainSettings, network: Network) -
         elif option in SIZE_FACTORS and isinstance(current, int | list):
             space[f"model.{option}"] = _scaled_sizes(current, SIZE_FACTORS[option])
     has_linear_part = bool(network.wide.names or network.pairs)
+    dense_weights = [*network.model.parameters(), *network.deep.parameters()]
     for option, factors, has_effect in (
-        ("dense_rate", RATE_FACTORS, any(weight.requires_grad for weight in network.model.parameters())),
+        ("dense_rate", RATE_FACTORS, any(weight.requires_grad for weight in dense_weights)),
         ("linear_rate", RATE_FACTORS, has_linear_part),
         ("linear_l2", PENALTY_FACTORS, has_linear_part),
         ("embedding_rate", RATE_FACTORS, "deep" in network.tables),
