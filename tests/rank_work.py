@@ -113,14 +113,19 @@ def one_step(group):
     return states
 
 
-def step_and_epochs(cases, group, device):
+def step_and_epochs(cases, job, group, device):
     epochs = {}
     for case, (stored, batch_size) in cases.items():
         trainer = new_trainer("wide_deep", group)
         batches = list(Stream(Selection.of(stored), stream_options(batch_size), [0], group.rank, group.size))
         trainer.learn(batches, 0.1)
         epochs[case] = row_numbers(batches), state_of(trainer), trainer.evaluate(batches)
-    return {"transport": group.transport, "step": one_step(group), "epochs": epochs}
+    return {
+        "transport": group.transport,
+        "step": one_step(group),
+        "epochs": epochs,
+        "job": job(group, device),
+    }
 
 
 def fail_on_rank_one(how, group, device):

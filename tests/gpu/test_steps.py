@@ -157,6 +157,22 @@ def test_bf16_gives_the_same_bits_with_graphs_and_without(name, gpu, monkeypatch
     assert_alike(replayed, launched, tolerance=0)
 
 
+@pytest.mark.parametrize("heads", ["shared_bottom", "mmoe", "esmm"])
+def test_further_labels_are_learned_as_on_the_cpu(heads, device):
+    torch.manual_seed(0)
+    fields = replace(fields_with(1), labels={"buy": "click", "like": None})
+    network = Network(fields, ModelSettings(name="deepfm", embedding_dim=8, hidden=[16], heads=heads))
+    batches = batches_of(LENGTHS)
+    for index, batch in enumerate(batches):
+        buy, like = torch.randint(-1, 2, (2, len(batch))).float()
+        batches[index] = replace(batch, labels={**batch.labels, "buy": buy * batch.clicks, "like": like})
+    actual = trained(network, batches if device.type == "cuda" else list(map(padded, batches)), device)
+    expected = trained(network, batches)
+    assert device.type == "cpu" or actual.step_runner.graph_count == 3
+    assert_alike(actual, expected)
+    assert actual.evaluate(batches) == pytest.approx(expected.evaluate(batches), abs=1e-4)
+
+
 @pytest.mark.parametrize(("name", "lists"), [("poly2", 2), (f"{__name__}:Normalized", 1)])
 def test_a_step_that_a_graph_could_change_is_taken_as_it_is(name, lists, gpu):
     network = network_of(name, lists)

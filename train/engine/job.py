@@ -15,6 +15,7 @@ from clickcross.common.columns import LABEL
 from clickcross.common.errors import ClickcrossError, NeedsAttention
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.settings import as_timedelta
+from clickcross.features.encoding.labels import CLICK
 from clickcross.train.backends import backend_for
 from clickcross.train.backends.devices import out_of_memory_error
 from clickcross.train.data.batch import Batch
@@ -29,7 +30,6 @@ from clickcross.train.engine.outcome import OPTIMIZER_FILE, WEIGHTS_FILE, Outcom
 from clickcross.train.engine.trainer import OptimizerSettings, Trainer
 from clickcross.train.engine.warm_start import WarmStart
 from clickcross.train.evaluation.metrics import Metrics
-from clickcross.train.nn.labels import CLICK
 from clickcross.train.nn.network import Network
 from clickcross.train.optim.priors import Priors, fit_main_effects
 from clickcross.train.search.interactions import interacting_fields

@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 import torch
 
+from clickcross.features.encoding.labels import CLICK
 from clickcross.train.data.batch import Batch
 from clickcross.train.data.fields import Fields
 from clickcross.train.distributed.collectives import ProcessGroup
 from clickcross.train.engine.label_losses import conditional_rows, row_weights, stacked_labels
 from clickcross.train.evaluation.metrics import Metrics, StreamingMetrics
-from clickcross.train.nn.labels import CLICK
 from clickcross.train.nn.network import Network
 from clickcross.train.optim.priors import fit_main_effects
 
 # A head's logit is scaled by n / (n + this), where n is the sample's rows of the label's rarer outcome.
 HALF_SUPPORT_ROWS = 100
+# A field with a larger prior std learns faster in proportion.
+FULL_RATE_PRIOR_STD = 0.5
 
 
 class LabelPriors(NamedTuple):
@@ -23,14 +25,15 @@ class LabelPriors(NamedTuple):
 
     biases: torch.Tensor
     head_scales: torch.Tensor
-    # [labels, fields]: the prior std of each field's linear weights, in the order of the wide table.
+    # [labels, fields]: the prior std of each field's linear weights, in the order of `FurtherLabels.wide_fields`.
     linear: torch.Tensor
 
     @classmethod
     def zeros(cls, network: Network) -> "LabelPriors":
         """Returns the tensors that `estimate` fills. They are empty if the click is the only label."""
-        count = len(network.labels.biases) if network.labels else 0
-        shapes = [(count,), (count,), (count, len(network.wide.names))]
+        labels = network.labels
+        count, fields = (len(labels.biases), len(labels.wide_fields)) if labels else (0, 0)
+        shapes = [(count,), (count,), (count, fields)]
         return cls(*map(network.bias.new_zeros, shapes))
 
     def estimate(
@@ -59,7 +62,15 @@ class LabelPriors(NamedTuple):
                 for batch, part, mask in zip(sample, values, masks, strict=True)
             ]
             prior_stds = fit_main_effects(batches, fields.dense)[1]
-            self.linear[index - 1] = self.linear.new_tensor([prior_stds[name] for name in network.wide.names])
+            self.linear[index - 1] = self.linear.new_tensor([prior_stds[name] for name in labels.wide_fields])
+
+
+def label_rate_factors(prior_stds: torch.Tensor) -> torch.Tensor:
+    """Returns the factors on the learning rates of a further label's linear weights.
+
+    Training stops when the click is learned. A field with large effects must have reached them by then.
+    """
+    return (prior_stds / FULL_RATE_PRIOR_STD).clamp(min=1)
 
 
 def metric_key(metric: str, label: str) -> str:

@@ -12,7 +12,12 @@ from clickcross.train.backends import backend_for
 from clickcross.train.data.batch import Batch
 from clickcross.train.distributed.collectives import ProcessGroup
 from clickcross.train.engine.label_losses import further_loss
-from clickcross.train.engine.label_statistics import LabelPriors, calibration_shifts, label_metrics
+from clickcross.train.engine.label_statistics import (
+    LabelPriors,
+    calibration_shifts,
+    label_metrics,
+    label_rate_factors,
+)
 from clickcross.train.engine.vector_priors import set_vector_priors
 from clickcross.train.evaluation.metrics import Metrics, StreamingMetrics
 from clickcross.train.nn.network import Network
@@ -158,16 +163,17 @@ class Trainer:
         if labels := self.network.labels:
             labels.biases.copy_(priors.biases)
             labels.head_scales[1:] = priors.head_scales
-            for name, prior_stds in zip(labels.table_names.get("wide", ()), priors.linear, strict=False):
-                self.table_optimizers[name].prior_stds[: len(prior_stds)].copy_(prior_stds)
+            for name, prior_stds in zip(labels.wide_tables, priors.linear, strict=False):
+                optimizer = self.table_optimizers[name]
+                optimizer.prior_stds[: len(prior_stds)] = prior_stds
+                optimizer.rate_factors[: len(prior_stds)] = label_rate_factors(prior_stds)
             self._dense_optimizer.reset_ema()
 
     @torch.no_grad()
     def _hide(self, field: int) -> None:
         """Prunes the weights by which the model's optional inputs read this field."""
-        layers = self.network.model.optional_inputs()
-        for layer in layers:
-            dim = self.network.deep.weight.shape[1] // len(layers)
+        dim = self.network.embedding_width
+        for layer in self.network.model.optional_inputs():
             layer.weight[:, field * dim : (field + 1) * dim] = 0
         self._dense_optimizer.reset_ema()
 

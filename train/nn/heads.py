@@ -1,7 +1,8 @@
-"""The heads that give each label a logit from one model's last hidden layer."""
+"""The heads that give each label a logit from one model's inputs and last hidden layer."""
 
 from collections.abc import Mapping
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +23,10 @@ class SharedBottom(nn.Module):
 
     def __init__(self, inputs: int, labels: int, settings: ModelSettings) -> None:
         super().__init__()
-        self.towers = nn.ModuleList(Deep(inputs, settings.head_hidden) for _ in range(labels - 1))
+        self.towers = nn.ModuleList(
+            Deep(inputs, settings.head_hidden, settings.dropout) for _ in range(labels - 1)
+        )
+        self.input_layers: list[Any] = [tower.get_submodule("0.0") for tower in self.towers]
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         """[rows, inputs] -> [rows, labels], with zeros for the click."""
@@ -41,7 +45,10 @@ class MultiGateMixture(nn.Module):
         self._shape = (settings.head_experts, settings.head_hidden[0])
         self.experts = Mlp(inputs, [settings.head_experts * settings.head_hidden[0]])
         self.gates = nn.ModuleList(Linear(inputs, settings.head_experts, bias=False) for _ in range(labels))
-        self.towers = nn.ModuleList(Deep(self._shape[1], settings.head_hidden) for _ in range(labels))
+        self.towers = nn.ModuleList(
+            Deep(self._shape[1], settings.head_hidden, settings.dropout) for _ in range(labels)
+        )
+        self.input_layers: list[Any] = [self.experts[0], *self.gates]
 
     def forward(self, hidden: torch.Tensor, labels: int | None = None) -> torch.Tensor:
         """[rows, inputs] -> [rows, labels], for the first `labels` of them, by default all."""
@@ -58,8 +65,9 @@ class ModelWithHeads(nn.Module):
 
         logit_k = scale_k model(x0) + head_k(h), with scale_click = 1
 
-    h is what a built-in model's `Logit` layers read. For a model with none, such as an FM, it is x0; and so it is for
-    a user's model, whose `Logit` layers may score other things than rows. A model with no embeddings has no heads.
+    h is x0 followed by the last hidden layer, which is what a built-in model's `Logit` layers read. That layer alone
+    would lose what the click has no use for. A user's model gives only x0, since its `Logit` layers may score other
+    things than rows. A model with no embeddings has no heads.
     """
 
     def __init__(self, model: Crossing, inputs: int, labels: int, settings: ModelSettings) -> None:
@@ -68,14 +76,15 @@ class ModelWithHeads(nn.Module):
         self.model = model
         self.micro_batch_rows = model.micro_batch_rows
         self.embedding_defaults = model.embedding_defaults
-        self._labels = labels
-        width = (_record_last_hidden(model) if settings.name in models.NAMES else 0) or inputs
+        width = inputs + (_record_last_hidden(model) if settings.name in models.NAMES else 0)
         heads = MultiGateMixture if settings.heads == "mmoe" else SharedBottom
         self.heads = heads(width, labels, settings) if width else None
         self.scales = nn.Parameter(torch.zeros(labels - 1))
 
     def optional_inputs(self) -> list[nn.Linear]:
-        return self.model.optional_inputs()
+        """What the model must not memorise, the heads must not either."""
+        layers = self.model.optional_inputs()
+        return [*layers, *self.heads.input_layers] if layers and self.heads else layers
 
     def forward(self, embedded: torch.Tensor, *unpooled: Mapping[str, Jagged]) -> torch.Tensor:
         if not isinstance(self.heads, MultiGateMixture):
@@ -94,12 +103,12 @@ class ModelWithHeads(nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the model's logits, and h."""
         hidden: list[torch.Tensor] = []
-        with_recording = _last_hidden.set(hidden)
+        token = _last_hidden.set(hidden)
         try:
             logits = self.model(embedded, *unpooled)
         finally:
-            _last_hidden.reset(with_recording)
-        return logits, torch.cat(hidden or [embedded.flatten(1)], 1)
+            _last_hidden.reset(token)
+        return logits, torch.cat([embedded.flatten(1), *hidden], 1)
 
 
 class _RecordingLogit(Logit):

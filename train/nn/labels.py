@@ -3,17 +3,15 @@
 A label's conditional logit is that of its probability where its parent is 1. Without a parent, it is the plain logit.
 """
 
-from collections.abc import Callable, Mapping
-from copy import deepcopy
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import nn
 from torch.nn.functional import softplus
 
+from clickcross.features.encoding.labels import CLICK
 from clickcross.train.data.fields import Fields
 from clickcross.train.nn.embedding import Embedded, EmbeddingTable
-
-CLICK = "click"
 
 
 class FurtherLabels(nn.Module):
@@ -25,15 +23,16 @@ class FurtherLabels(nn.Module):
         entire_space: Whether a label with a parent is learned on all rows, as in ESMM.
         head_scales: For each label, the factor on its head's logit. It is low for a label with few positives.
         tables: The further labels' tables, by their path in the network.
-        table_names: For each of the click's linear tables, the paths of the further labels' copies.
+        wide_tables: The path of each further label's wide table, unless they have none.
+        wide_fields: The fields of each of those.
     """
 
     head_scales: torch.Tensor
 
     def __init__(
-        self, fields: Fields, click_tables: Mapping[str, EmbeddingTable], entire_space: bool
+        self, fields: Fields, linear_parts: Sequence[Mapping[str, EmbeddingTable]], entire_space: bool
     ) -> None:
-        """Each label gets a copy of `click_tables`, which are the click's linear part before training."""
+        """`linear_parts` has each further label's tables, which are named "wide" and "pairs" as the click's are."""
         super().__init__()
         self.names = [CLICK, *fields.labels]
         self.parents = [None, *(self.names.index(name) if name else None for name in fields.labels.values())]
@@ -41,25 +40,27 @@ class FurtherLabels(nn.Module):
         self.biases = nn.Parameter(torch.zeros(len(fields.labels)))
         self.register_buffer("head_scales", torch.ones(len(self.names)))
         # By position, since a label's name need not suit a module.
-        copies = {kind: [deepcopy(table) for _ in fields.labels] for kind, table in click_tables.items()}
-        self.linear = nn.ModuleDict({kind: nn.ModuleList(tables) for kind, tables in copies.items()})
-        self.table_names = {
-            kind: [f"labels.linear.{kind}.{index}" for index in range(len(fields.labels))] for kind in copies
-        }
+        self.linear = nn.ModuleList(map(nn.ModuleDict, linear_parts))
+        # For each label, what its tables' paths begin with.
+        self._prefixes = ["", *(f"labels.linear.{index}." for index in range(len(linear_parts)))]
         self.tables = {
-            name: table
-            for kind, tables in copies.items()
-            for name, table in zip(self.table_names[kind], tables, strict=True)
+            prefix + kind: table
+            for prefix, tables in zip(self._prefixes[1:], linear_parts, strict=True)
+            for kind, table in tables.items()
         }
+        self.wide_tables = [path for path in self.tables if path.endswith("wide")]
+        self.wide_fields = self.tables[self.wide_tables[0]].names if self.wide_tables else []
 
     def conditional_logits(
         self, heads: torch.Tensor, click_bias: torch.Tensor, embedded: Mapping[str, Embedded]
     ) -> torch.Tensor:
         """Adds the linear parts to the heads' logits [..., rows, labels], given what each table's `embed` returned."""
-        logits = torch.cat([click_bias[None], self.biases]) + heads * self.head_scales
-        for kind, names in self.table_names.items():
-            logits = logits + torch.stack([embedded[name][0].sum((1, 2)) for name in (kind, *names)], 1)
-        return logits
+        logits = list((torch.cat([click_bias[None], self.biases]) + heads * self.head_scales).unbind(-1))
+        for label, prefix in enumerate(self._prefixes):
+            for kind in ("wide", "pairs"):
+                if prefix + kind in embedded:
+                    logits[label] = logits[label] + embedded[prefix + kind][0].sum((1, 2))
+        return torch.stack(logits, -1)
 
     def unconditional(self, conditional: torch.Tensor) -> torch.Tensor:
         """Turns conditional logits [..., labels] into those of the labels' probabilities among all impressions."""

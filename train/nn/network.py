@@ -43,6 +43,8 @@ class EmbeddingLayout(NamedTuple):
     ranked: list[str]
     # The models of an ensemble. Each has embeddings of `embedding_width`.
     members: int
+    # The fields of each further label's linear part.
+    label_wide: list[str]
 
     @classmethod
     def of(cls, fields: Fields, settings: ModelSettings) -> "EmbeddingLayout":
@@ -81,6 +83,8 @@ class EmbeddingLayout(NamedTuple):
             if model.takes_dense and settings.ranks
             else [],
             settings.ensemble if width else 1,
+            # The embeddings have the click's priors, under which they could not hold another label's main effects.
+            list(dict.fromkeys([*wide, *plain])) if settings.wide is None else wide,
         )
         for table, names in (("wide", plan.wide), ("deep", plan.deep_owners(fields))):
             if (rows := sum(fields.sizes[name] for name in names)) >= 2**31:
@@ -95,14 +99,15 @@ class EmbeddingLayout(NamedTuple):
 def bytes_by_field(fields: Fields, settings: ModelSettings) -> Counter[str]:
     """Returns the memory that each field takes in the tables."""
     plan = EmbeddingLayout.of(fields, settings)
-    labels = 1 + len(fields.labels)
-    needs = Counter({name: labels * table_bytes(fields.sizes[name], 1) for name in plan.wide})
+    needs = Counter[str]()
+    for name in [*plan.wide, *plan.label_wide * len(fields.labels)]:
+        needs[name] += table_bytes(fields.sizes[name], 1)
     for name in plan.deep_owners(fields):
         needs[name] += table_bytes(fields.sizes[name], plan.members * plan.embedding_width)
     for name, dim in fields.pretrained.items():
         needs[name] += table_bytes(fields.sizes[name], dim)
     if plan.pair_buckets:
-        needs["the pairs"] += labels * table_bytes(plan.pair_buckets, 1)
+        needs["the pairs"] += (1 + len(fields.labels)) * table_bytes(plan.pair_buckets, 1)
     return needs
 
 
@@ -113,6 +118,7 @@ class Network(nn.Module):
     effect in a list of past clicks.
 
     Attributes:
+        embedding_width: The length of one ensemble member's embeddings.
         labels: The further labels' linear parts, or None if the click is the only label.
         is_static: Whether a step depends on its batch's shape alone, and padding cannot change its result.
     """
@@ -139,9 +145,9 @@ class Network(nn.Module):
         self.dense = DenseInputs(fields, plan.dense, plan.ranked)
         dense_fields = packed_fields(len(self.dense.names), plan.embedding_width)
         members = [build_model(settings, self.deep.pooled_names, dense_fields) for _ in range(plan.members)]
-        self.labels = (
-            FurtherLabels(fields, self._linear_tables, settings.heads == "esmm") if fields.labels else None
-        )
+        linear_parts = [self._label_tables(fields, plan) for _ in fields.labels]
+        self.labels = FurtherLabels(fields, linear_parts, settings.heads == "esmm") if fields.labels else None
+        self.embedding_width = plan.embedding_width
         inputs = (len(self.deep.pooled_names) + dense_fields) * plan.embedding_width
         crossings = [
             ModelWithHeads(member, inputs, 1 + len(fields.labels), settings) if self.labels else member
@@ -152,15 +158,20 @@ class Network(nn.Module):
         is_built_in = settings.name in models.NAMES
         self.is_static = is_built_in and not plan.unpooled and (not self.pairs or self.pairs.has_static_shape)
 
+    def _label_tables(self, fields: Fields, plan: EmbeddingLayout) -> dict[str, EmbeddingTable]:
+        """Returns the tables of one further label's linear part."""
+        tables = (
+            {"wide": build_table(self.vectors, (), fields, plan.label_wide, 1)} if plan.label_wide else {}
+        )
+        return (
+            tables | {"pairs": PairWeights(fields, plan.paired, plan.pair_buckets)} if self.pairs else tables
+        )
+
     @property
     def tables(self) -> dict[str, EmbeddingTable]:
         """The click's tables that have any fields, by name."""
         tables = {"wide": self.wide, "deep": self.deep, "pairs": self.pairs}
         return {name: table for name, table in tables.items() if table and table.names}
-
-    @property
-    def _linear_tables(self) -> dict[str, EmbeddingTable]:
-        return {name: table for name, table in self.tables.items() if name in ("wide", "pairs")}
 
     @property
     def all_tables(self) -> dict[str, EmbeddingTable]:

@@ -8,6 +8,7 @@ import psutil
 import pytest
 import rank_work
 import torch
+from funnel import Funnel
 
 from clickcross.common.errors import ClickcrossError, InputError
 from clickcross.train import settings
@@ -40,7 +41,8 @@ def ranks(backend, tmp_path_factory):
         name: (rank_work.write_row_groups(folder, sizes, clicks), batch)
         for name, (sizes, batch, clicks) in CASES.items()
     }
-    return LocalLaunch.choose(2, backend, "cpu", PATIENT).run(partial(rank_work.step_and_epochs, cases))
+    job = Funnel.generate(4000).job(folder, {"heads": "esmm"}, epochs=2, negative_rate=0.5)
+    return LocalLaunch.choose(2, backend, "cpu", PATIENT).run(partial(rank_work.step_and_epochs, cases, job))
 
 
 def test_the_transport_is_the_one_asked_for(ranks, backend):
@@ -68,6 +70,12 @@ def test_no_row_is_lost_and_the_ranks_end_identical(ranks, case):
     assert np.flatnonzero(state["wide.weight"][:1000]).tolist() == list(range(rows))
     np.testing.assert_equal(state, other_state)
     assert metrics == other_metrics
+
+
+def test_the_ranks_learn_further_labels_to_the_same_bits(ranks):
+    first, second = (rank["job"] for rank in ranks)
+    assert (first.weights, first.curve) == (second.weights, second.curve)
+    assert first.curve[-1]["auc_hide"] > 0.65
 
 
 @pytest.mark.parametrize(

@@ -48,17 +48,25 @@ def meta_adam():
 
 
 @pytest.mark.usefixtures("meta_adam")
-@pytest.mark.parametrize("name", NAMES)
-def test_a_step_off_the_cpu_never_asks_the_device_for_a_value(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "heads"), [*((name, None) for name in NAMES), ("deepfm", "mmoe"), ("poly2", "esmm")]
+)
+def test_a_step_off_the_cpu_never_asks_the_device_for_a_value(name, heads, monkeypatch):
     """The meta device holds no values, so reading one, or a shape that depends on one, is an error."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    fields = Fields({"a": 9, "b": 5, "n": 2, "l": 7}, {"n": "number", "l": "bag"})
-    network = Network(fields, ModelSettings(name=name, hidden=[4], pair_buckets=50)).to("meta")
+    fields = Fields(
+        {"a": 9, "b": 5, "n": 2, "l": 7},
+        {"n": "number", "l": "bag"},
+        labels={"buy": "click"} if heads else {},
+    )
+    network = Network(
+        fields, ModelSettings(name=name, hidden=[4], pair_buckets=50, heads=heads or "auto")
+    ).to("meta")
     ids = torch.zeros(6, 2, dtype=torch.int32)
     items = torch.zeros(11, dtype=torch.int32)
     features = Features(fields.layout, ids, torch.zeros(6, 1), (Items(items, items, items.float()),))
     steps = []
-    batches = [Batch(features, {"click": torch.zeros(6)})] * 2
+    batches = [Batch(features, dict.fromkeys(["click", *fields.labels], torch.zeros(6)))] * 2
     Trainer(network, OPTIMIZERS).learn(batches, 0.1, lambda: steps.append(1))
     assert len(steps) == 2
     with pytest.raises(RuntimeError, match="meta"):
