@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import polars as pl
 
-from clickcross.common.columns import COUNTS
+from clickcross.common.columns import is_count
 
 # Parts are buffered up to this many rows. With more than half as many distinct keys, DuckDB takes over.
 MERGE_AFTER_ROWS = 2_000_000
@@ -16,8 +16,8 @@ QUERY_BYTES = 2 << 30
 
 
 def key_columns(counts: pl.DataFrame) -> list[str]:
-    """Returns the names of all columns but impressions and clicks."""
-    return [name for name in counts.columns if name not in COUNTS]
+    """Returns the names of all columns but the counts: impressions, clicks and those of further labels."""
+    return [name for name in counts.columns if not is_count(name)]
 
 
 def sum_by_key(*parts: pl.DataFrame) -> pl.DataFrame:
@@ -82,7 +82,7 @@ def _sum_on_disk(part: pl.DataFrame, more: Iterable[pl.DataFrame]) -> Iterator[p
             database.from_arrow(part.to_arrow()).insert_into("parts")
             size += part.estimated_size()
         keys = ", ".join(f'"{name}"' for name in key_columns(part))
-        sums = ", ".join(f"sum({name})::BIGINT AS {name}" for name in COUNTS)
+        sums = ", ".join(f'sum("{name}")::BIGINT AS "{name}"' for name in part.columns if is_count(name))
         queries = int(size // QUERY_BYTES) + 1
         for index in range(queries):
             query = (

@@ -16,10 +16,12 @@ class LogConfig(NamedTuple):
     path: SourcePath
     tables: SideTables
     arrival: Arrival
-    # The columns that the features read.
+    # The columns that the features, the further labels and the metrics read.
     feature_columns: Sequence[str]
     # How many days `events` keeps, if not all.
     retention: int | None
+    # Those of the further labels, in which a row may change when it is delivered again.
+    label_columns: Sequence[str] = ()
 
     @property
     def expected_columns(self) -> list[str]:

@@ -1,9 +1,11 @@
 """One commit of ingest: stages some files, holds the bad ones, and moves the rows that were ingested before."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePath
 
+from clickcross.common.columns import match_column
 from clickcross.common.errors import DamagedFile, InputError
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.parquet import schema_as_text
@@ -15,10 +17,11 @@ from clickcross.etl.ingest.dedup.redelivered_files import (
     Redeliveries,
     find_redeliveries,
     maybe_reformatted_files,
+    maybe_relabelled_files,
     same_day_files,
 )
 from clickcross.etl.ingest.dedup.unique_ids import skip_duplicate_ids
-from clickcross.etl.ingest.deliveries import Deliveries, Delivery, Hold
+from clickcross.etl.ingest.deliveries import Deliveries, Delivery, FileStats, Hold
 from clickcross.etl.ingest.held_files import (
     HoldReason,
     corrupt_file_reason,
@@ -166,7 +169,7 @@ class IngestTransaction:
     # Finding re-delivered rows
 
     def _find_redeliveries(self, staged: StagedEvents) -> list[Redeliveries]:
-        """Compares the staged files with the known ones: by the stored keys, then on their shared columns."""
+        """Compares the staged files with the known ones: by stored keys, on shared columns, then without labels."""
         new = staged.deliveries
         known = self.after.files | self.after.retracted
         present = {name for name, delivery in known.items() if self._versions.get(name) == delivery.version}
@@ -183,18 +186,35 @@ class IngestTransaction:
                     delivery.keys = []
                     return self._find_redeliveries(staged)
             raise
+
+        def compare_rekeyed(
+            old_names: list[str], new_names: list[str], ignored: Sequence[str] = ()
+        ) -> Redeliveries:
+            rekeyed = index_on_shared_columns(
+                self._warehouse, self._source, self.after, staged, old_names, new_names, ignored
+            )
+            # A file that was admitted before is not held for the same rows.
+            admitted = [name for name in new_names if name in known and new[name].has_rows_of(known[name])]
+            old = Deliveries(
+                files={name: rekeyed[name] for name in [*old_names, *admitted]}, holds=self.after.holds
+            )
+            return replace(
+                compare(old, {name: rekeyed[name] for name in new_names}), ignores_labels=bool(ignored)
+            )
+
+        results = [found]
+        if found.retracted or found.duplicates:
+            return results
         old_names, new_names = maybe_reformatted_files(self.after, new, found)
-        if found.retracted or found.duplicates or not old_names:
-            return [found]
-        rekeyed = index_on_shared_columns(
-            self._warehouse, self._source, self.after, staged, old_names, new_names
-        )
-        # A file that was admitted before is not held for the same rows.
-        admitted = [name for name in new_names if name in known and new[name].has_rows_of(known[name])]
-        old = Deliveries(
-            files={name: rekeyed[name] for name in [*old_names, *admitted]}, holds=self.after.holds
-        )
-        return [found, compare(old, {name: rekeyed[name] for name in new_names})]
+        if old_names:
+            results.append(compare_rekeyed(old_names, new_names))
+        if labels := list(
+            filter(None, (match_column(name, staged.columns) for name in self._logs.label_columns))
+        ):
+            old_names, new_names = maybe_relabelled_files(self.after, new, results, present, labels)
+            if new_names:
+                results.append(compare_rekeyed(old_names, new_names, labels))
+        return results
 
     def _add_missing_keys(self, new: dict[str, Delivery]) -> None:
         """Gives row keys to the files of the same days that have none, as in format 1."""
@@ -220,7 +240,10 @@ class IngestTransaction:
     ) -> StagedEvents:
         """Takes the staged rows away from the vanished files that had them, so that they count once."""
         policy = RejoinPolicy(self._before, self._source, self._logs.tables)
-        planner = MovePlanner(self._warehouse, self.after, policy, self._removed, scratch)
+        index = (
+            partial(self._index_without_labels, due, staged, scratch) if self._logs.label_columns else None
+        )
+        planner = MovePlanner(self._warehouse, self.after, policy, self._removed, scratch, index)
         forced = [name for name in self._pending if self._freshness[name] == FORCED]
         moves = planner.plan(redeliveries, staged.deliveries, forced)
         self._adopt_uncovered_files(moves.sources)
@@ -231,6 +254,29 @@ class IngestTransaction:
         for source in moves.sources:
             del self.after.files[source]
         return staged
+
+    def _index_without_labels(
+        self,
+        due: Sequence[DueFile],
+        staged: StagedEvents,
+        scratch: Path,
+        old: Mapping[str, FileStats],
+        new: Mapping[str, FileStats],
+    ) -> dict[str, Delivery]:
+        """See `IndexWithoutLabels`."""
+        if self._source.unique:
+            # The new rows were left out, as duplicates of the old ones.
+            staged = self._stage(due, scratch, moved=list(old))
+        return index_on_shared_columns(
+            self._warehouse,
+            self._source,
+            self.after,
+            staged,
+            list(old),
+            list(new),
+            self._logs.label_columns,
+            {**old, **new},
+        )
 
     def _stage_with_stored_rows(self, due: Sequence[DueFile], moves: MovePlan, scratch: Path) -> StagedEvents:
         """Stages again, taking the carried rows from `events`, so that they meet no newer side table."""

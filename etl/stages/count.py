@@ -2,8 +2,10 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from functools import cached_property, partial
+from itertools import chain, islice
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,15 +14,19 @@ import numpy as np
 import pyarrow as pa
 
 from clickcross.common.columns import TIME
+from clickcross.common.errors import InputError
+from clickcross.common.fingerprint import fingerprint
 from clickcross.common.parquet import parquet_file, parquet_writer, read_footer
 from clickcross.common.row_groups import RowGroup
 from clickcross.common.row_order import NEWEST
-from clickcross.etl.spark.tasks import run_tasks
+from clickcross.etl.spark.tasks import map_row_groups, run_tasks
 from clickcross.etl.stages.events import Events, read_raw
 from clickcross.etl.stages.incremental import IncrementalStage, StageOutput, StagePlan
-from clickcross.etl.storage.records import CountedDay
+from clickcross.etl.stages.labels import DayLabels
+from clickcross.etl.storage.records import CountedDay, CountedLabels
 from clickcross.etl.storage.table import DataFile, Table
 from clickcross.etl.storage.warehouse import Warehouse
+from clickcross.features.encoding.labels import label_definitions
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds import Feature
 from clickcross.features.parsing.python_values import column_of
@@ -33,6 +39,7 @@ from clickcross.features.stats.counts import (
     summarize,
 )
 from clickcross.features.stats.day_health import ColumnSummary, shows_leaks
+from clickcross.features.stats.label_counts import LabelTotals, label_totals
 from clickcross.features.stats.profiling.leaks import condensed, leak_in
 
 FILE_SCHEMA = pa.schema([("column", pa.string()), ("counted_as", pa.string()), *COUNT_SCHEMA])
@@ -106,12 +113,13 @@ class CountStage(IncrementalStage[CountedDay]):
     """Builds `counts`. A new feature is counted on its own, beside the counts that a day has already.
 
     Args:
-        only: The features to count; by default all.
+        only: The features to count; by default all, and the further labels too.
     """
 
     def __init__(self, warehouse: Warehouse, events: Events, spec: Spec, only: Iterable[str] = ()) -> None:
         super().__init__(warehouse.counts, events)
         self._spec = spec
+        self._labels = {} if only else label_definitions(spec.labels, spec.null)
         # The values of these change with earlier days, and with those days' checks, which read `counts`.
         uncounted = spec.from_log_sequences
         self._names = [
@@ -130,6 +138,16 @@ class CountStage(IncrementalStage[CountedDay]):
                 name: ColumnSummary(*stored[key]) for name, key in self._keys.items() if key in stored
             }
         return summaries
+
+    def label_totals(self, day: str) -> dict[str, LabelTotals]:
+        """Returns each further label's totals in the day's mature rows; none unless they are counted."""
+        counted = self._counted_labels(day)
+        return {name: LabelTotals(**totals) for name, totals in counted["totals"].items()} if counted else {}
+
+    def label_error(self, day: str) -> str | None:
+        """Returns why the day's further labels could not be counted, if one of them is not binary."""
+        counted = self._counted_labels(day)
+        return counted["error"] if counted else None
 
     def leaks(self, days: Sequence[str]) -> dict[str, str]:
         """Returns the features that leak the label in these days, each with its newest evidence."""
@@ -158,21 +176,61 @@ class CountStage(IncrementalStage[CountedDay]):
 
     def _why_outdated(self, day: str) -> str | None:
         missing = [name for name, key in self._keys.items() if key not in self._built[day]["counted"]]
+        if not self._counted_labels(day):
+            missing += self._labels
         return f"{', '.join(missing)} not counted yet" if missing else None
+
+    def _counted_labels(self, day: str) -> CountedLabels | None:
+        """Returns the day's stored totals, if they are up to date."""
+        if not self._labels or day not in self._built or self._why_invalid(day):
+            return None
+        counted = self._built[day].get("labels")
+        return counted if counted and counted["inputs"] == self._label_inputs(day) else None
+
+    def _label_inputs(self, day: str) -> str:
+        watermark = self._events.label_watermark
+        return fingerprint(self._labels, min(watermark, self._events.day(day).total.newest_order + 1))
+
+    def _count_labels(self, groups: Mapping[str, list[RowGroup]]) -> dict[str, CountedLabels]:
+        """Counts only mature rows, since a label that is still to arrive would look like a fall in its rate."""
+        readers = {day: self._events.labels(self._spec, day) for day in groups}
+        by_file = {group.path: readers[day] for day in groups for group in groups[day]}
+        count = partial(_label_task, by_file, range(self._events.label_watermark))
+        results = iter(map_row_groups("Counting labels", count, list(chain(*groups.values()))))
+        counted = {}
+        for day in groups:
+            parts = list(islice(results, len(groups[day])))
+            error = next((part for part in parts if isinstance(part, str)), None)
+            totals = {
+                name: asdict(LabelTotals.sum(part[name] for part in parts if isinstance(part, dict)))
+                for name in ([] if error else self._labels)
+            }
+            counted[day] = CountedLabels(inputs=self._label_inputs(day), totals=totals, error=error)
+        return counted
 
     def _build(self, days: list[str], plan: StagePlan) -> StageOutput[CountedDay]:
         redone = [day for day in days if plan.force or day not in self._built or self._why_invalid(day)]
         entries: dict[str, CountedDay] = {}
         tasks = []
-        for day, groups in self._events.row_groups(days).items():
+        by_day = self._events.row_groups(days)
+        for day, groups in by_day.items():
             self._events.require_one_decimal_mark(day, self._spec.comma_columns)
             done = [] if day in redone else self._built[day]["counted"]
             missing = {key: self._features[name] for name, key in self._keys.items() if key not in done}
             entries[day] = {"events": self._events.days[day].fingerprint, "counted": [*done, *missing]}
+            if day not in redone and "labels" in self._built[day]:
+                entries[day]["labels"] = self._built[day]["labels"]
             features = list(missing.values())
             parts = min(len(features), ceil(self._events.days[day].rows * len(features) / TASK_VALUES))
             tasks += [CountTask(day, groups, features[part::parts]) for part in range(parts)]
         written = run_tasks("Counting", partial(_count_task, self._table), tasks)
+        due = {
+            day: by_day[day]
+            for day in days
+            if self._labels and (day in redone or not self._counted_labels(day))
+        }
+        for day, counted in self._count_labels(due).items():
+            entries[day]["labels"] = counted
         return StageOutput(FILE_SCHEMA, written, self._files_of(redone), entries)
 
 
@@ -198,6 +256,17 @@ def _count_task(table: Table, task: CountTask) -> DataFile:
                 summaries[counted.key] = summarize(np.sum(histograms, axis=0))._replace(leak=leak)
         writer.add_key_value_metadata({SUMMARIES: json.dumps(summaries)})
     return DataFile(path, rows)
+
+
+def _label_task(
+    readers: Mapping[Path, DayLabels], orders: range, group: RowGroup
+) -> dict[str, LabelTotals] | str:
+    """Returns each label's totals, or the error. That is stored, so that a person can skip the day."""
+    reader = readers[group.path]
+    try:
+        return label_totals(reader.labels, reader.read(group, orders))
+    except InputError as error:
+        return str(error)
 
 
 def _leak(feature: Feature, counts: pa.Table) -> str | None:

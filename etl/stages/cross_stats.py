@@ -1,5 +1,6 @@
 """The `cross_stats` stage: each day's impressions and clicks for each cell of each cross, in readable values."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -21,16 +22,19 @@ from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.events import Events, read_raw
 from clickcross.etl.stages.history import HistoryTables, history_fingerprint
 from clickcross.etl.stages.incremental import IncrementalStage, StageOutput, StagePlan
-from clickcross.etl.storage.records import CrossFile, CrossLayout, CrossStatsDay, CrossStatsRecord
+from clickcross.etl.stages.labels import DayLabels
+from clickcross.etl.storage.records import CrossFile, CrossLabel, CrossLayout, CrossStatsDay, CrossStatsRecord
 from clickcross.etl.storage.table import DataFile, Table
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import load_history_tables
+from clickcross.features.encoding.labels import label_definitions
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds.base import MISSING_NAME
 from clickcross.features.parsing.column_types import ColumnType, column_type, value_types
 from clickcross.features.parsing.values import nulled
 from clickcross.features.stats.cross_cells import count_cells, limit_cells, value_columns
+from clickcross.features.stats.label_counts import count_columns, label_flags
 
 NAME, MEMBERS = "cross_name", "members"
 
@@ -49,6 +53,7 @@ class CrossTask(NamedTuple):
     cross: str
     groups: list[RowGroup]
     history: dict[str, Path]
+    labels: DayLabels
 
 
 class CrossStatsStage(IncrementalStage[CrossStatsDay]):
@@ -75,6 +80,10 @@ class CrossStatsStage(IncrementalStage[CrossStatsDay]):
             name: fingerprint(max_cells, [(member, spec.definition_of(member)) for member in cross.of])
             for name, cross in spec.crosses.items()
         }
+        self._labels = {
+            name: CrossLabel(definition=definition, has_parent=bool(spec.labels[name].after))
+            for name, definition in label_definitions(spec.labels, spec.null).items()
+        }
 
     def freshness(self, day: str, force: bool = False) -> Freshness:
         has_work = self._spec.crosses or day in self._built
@@ -92,7 +101,7 @@ class CrossStatsStage(IncrementalStage[CrossStatsDay]):
         entry = self._built[day]["crosses"][cross]
         if uncapped and entry["capped"]:
             return None
-        columns = [*value_columns(len(members)), *COUNTS]
+        columns = [*value_columns(len(members)), *COUNTS, *count_columns(self._spec.labels)]
         return pl.DataFrame(read_parquet(self._table.path / entry["file"], columns))
 
     @property
@@ -109,6 +118,8 @@ class CrossStatsStage(IncrementalStage[CrossStatsDay]):
 
     def _why_outdated(self, day: str) -> str | None:
         built = self._built[day]["crosses"]
+        if not all(map(self._has_labels, built.values())):
+            return "the labels changed"
         if built.keys() != self._spec.crosses.keys() or not all(
             self._is_current(day, name) for name in built
         ):
@@ -126,9 +137,13 @@ class CrossStatsStage(IncrementalStage[CrossStatsDay]):
         if day not in self._built or self._why_invalid(day):
             return False
         entry = self._built[day]["crosses"].get(cross)
-        if entry is None:
+        if entry is None or not self._has_labels(entry):
             return False
         return entry["inputs"] == self._inputs(day, cross) and boundaries in (None, entry["ranges"])
+
+    def _has_labels(self, entry: CrossFile) -> bool:
+        """Whether every further label is counted as it is defined today. One that was removed does no harm."""
+        return all(entry.get("labels", {}).get(name) == label for name, label in self._labels.items())
 
     def _inputs(self, day: str, cross: str) -> str:
         has_history = self._spec.tables_of([cross])
@@ -140,8 +155,9 @@ class CrossStatsStage(IncrementalStage[CrossStatsDay]):
     def _build(self, days: list[str], plan: StagePlan) -> StageOutput[CrossStatsDay]:
         needed = self._spec.tables_of(self._spec.crosses)
         history = self._histories.files(self._encoding_folder, days, only=needed)
+        labels = {day: self._events.labels(self._spec, day, self._day_checks.is_usable(day)) for day in days}
         tasks = [
-            CrossTask(day, name, groups, history[day])
+            CrossTask(day, name, groups, history[day], labels[day])
             for day, groups in self._events.row_groups(days).items()
             for name, layout in self._layouts.items()
             if plan.force or not self._is_current(day, name, layout["ranges"])
@@ -159,17 +175,20 @@ class CrossStatsStage(IncrementalStage[CrossStatsDay]):
                 capped=is_capped,
                 types=types,
             )
+            if self._labels:
+                entries[task.day]["crosses"][task.cross]["labels"] = self._labels
         kept_files = {cross["file"] for entry in entries.values() for cross in entry["crosses"].values()}
         stored = {name for entry in entries.values() for name in entry["crosses"]}
         members = {name: of for name, of in self._record["crosses"].items() if name in stored}
         members |= {name: cross.of for name, cross in self._spec.crosses.items()}
         layouts = {name: layout for name, layout in self._record["layouts"].items() if name in stored}
         return StageOutput(
-            _schema(max(map(len, members.values()), default=2)),
+            _schema(max(map(len, members.values()), default=2), count_columns(self._spec.labels)),
             [file for file, _, _ in results],
             [path for path in self._snapshot.sizes if path not in kept_files],
             entries,
-            {"crosses": members, "layouts": layouts | self._layouts},
+            {"crosses": members, "layouts": layouts | self._layouts}
+            | ({"labels": self._labels} if self._labels else {}),
         )
 
     def _kept_entries(self, days: list[str], dropped: list[str]) -> dict[str, CrossStatsDay]:
@@ -220,7 +239,7 @@ def stored_types(table: Table, cross: CrossFile) -> list[ColumnType | None]:
 
 def _member_types(cells: pa.Table) -> list[ColumnType | None]:
     """None stands for a member that is always missing. One that has a `(tail)` is text."""
-    columns = (cells[name].unique() for name in cells.column_names if name.startswith("value_"))
+    columns = (cells[name].unique() for name in cells.column_names if re.fullmatch(r"value_\d+", name))
     found = (value_types(nulled(values, [MISSING_NAME])) for values in columns)
     return [column_type(bits) if bits else None for bits in found]
 
@@ -231,6 +250,7 @@ def count_cells_in_events(
     groups: Iterable[RowGroup],
     stored_columns: dict[str, str],
     history: dict[str, Path],
+    labels: DayLabels,
     keep: Callable[[RowGroup], np.ndarray] | None = None,
 ) -> Iterator[pl.DataFrame]:
     """Yields unmerged cells of the cross of these members, from row groups of `events`.
@@ -238,6 +258,7 @@ def count_cells_in_events(
     Args:
         stored_columns: Each source column's name in `events`.
         history: The table of each history feature, and of each main list from the logs.
+        labels: Reads the further labels, which are counted too.
         keep: Returns a mask of the rows of a group to count; by default all are.
     """
     columns = {
@@ -245,17 +266,25 @@ def count_cells_in_events(
     }
     tables = load_history_tables(encoding, {name: history[name] for name in encoding.spec.tables_of(members)})
     for group in groups:
-        raw, labels = read_raw(group, columns, encoding.spec.needs_time_or_order)
+        raw, clicks = read_raw(group, columns, encoding.spec.needs_time_or_order)
+        further = label_flags(labels.labels, labels.read(group).values) if labels.labels else {}
         if keep:
             rows = np.flatnonzero(keep(group))
-            raw, labels = raw.sliced(rows), labels[rows]
-        yield from count_cells(encoding, members, raw._replace(history=tables), labels)
+            raw, clicks = raw.sliced(rows), clicks[rows]
+            further = {name: flags[rows] for name, flags in further.items()}
+        yield from count_cells(encoding, members, raw._replace(history=tables), clicks, further)
 
 
-def _schema(members: int) -> pa.Schema:
+def _schema(members: int, label_counts: Sequence[str]) -> pa.Schema:
     values = ((name, pa.string()) for name in value_columns(members))
     return pa.schema(
-        [(NAME, pa.string()), (MEMBERS, pa.string()), *((name, pa.int64()) for name in COUNTS), *values]
+        [
+            (NAME, pa.string()),
+            (MEMBERS, pa.string()),
+            *((name, pa.int64()) for name in COUNTS),
+            *values,
+            *((name, pa.int64()) for name in label_counts),
+        ]
     )
 
 
@@ -265,9 +294,9 @@ def _cross_task(
     """Returns the file that it wrote, whether rare cells were pooled, and the members' types."""
     encoding = Encoding.load_cached(encoding_folder)
     members = encoding.spec.crosses[task.cross].of
-    parts = count_cells_in_events(encoding, members, task.groups, stored_columns, task.history)
+    parts = count_cells_in_events(encoding, members, task.groups, stored_columns, task.history, task.labels)
     cells, distinct = limit_cells(parts, len(members), max_cells)
-    schema = _schema(len(members))
+    schema = _schema(len(members), count_columns(task.labels.labels))
     named = cells.with_columns(**{NAME: pl.lit(task.cross), MEMBERS: pl.lit(", ".join(members))})
     rows = named.select(schema.names).to_arrow().cast(schema)
     path = table.new_path(task.day)

@@ -37,11 +37,23 @@ class DailyRecord[Day: BuiltDay](TypedDict):
     days: dict[str, Day]
 
 
+class CountedLabels(TypedDict):
+    """The totals of the further labels in one day's mature rows."""
+
+    # A fingerprint of the labels' definitions, and of which rows were mature.
+    inputs: str
+    # Each label's dumped `LabelTotals`.
+    totals: dict[str, dict[str, int]]
+    # Why there are none, if a label is not binary.
+    error: str | None
+
+
 class CountedDay(BuiltDay):
     """One day of `counts`."""
 
     # The keys of the features that are counted.
     counted: list[str]
+    labels: NotRequired[CountedLabels]
 
 
 class EncodedDay(BuiltDay):
@@ -55,6 +67,14 @@ class EncodedDay(BuiltDay):
     cut: dict[str, int]
 
 
+class CrossLabel(TypedDict):
+    """A further label that is counted in the cells of crosses."""
+
+    # A fingerprint of all that decides its values.
+    definition: str
+    has_parent: bool
+
+
 class CrossFile(TypedDict):
     """The cells of one cross on one day."""
 
@@ -66,6 +86,7 @@ class CrossFile(TypedDict):
     capped: bool
     # Each member's type; None for one that is always missing. Format 1 lacks it.
     types: NotRequired[list[ColumnType | None]]
+    labels: NotRequired[dict[str, CrossLabel]]
 
 
 class CrossStatsDay(BuiltDay):
@@ -92,6 +113,8 @@ class CrossStatsRecord(DailyRecord[CrossStatsDay]):
     crosses: dict[str, list[str]]
     # Empty in format 1.
     layouts: dict[str, CrossLayout]
+    # The further labels as they were counted last.
+    labels: NotRequired[dict[str, CrossLabel]]
 
 
 class BoundaryBasis(TypedDict):

@@ -12,6 +12,7 @@ from clickcross.etl.views.crosses import cross_view
 from clickcross.etl.views.encodings import Encodings
 from clickcross.etl.views.engine import Engine, View
 from clickcross.etl.views.events import RAW_VIEW, typed_columns
+from clickcross.etl.views.labels import event_labels
 
 DECODED_VIEW = "features_decoded"
 
@@ -88,7 +89,12 @@ class Catalog:
         events = self._warehouse.events
         current_id = self._encodings.current_id
         spec = self._spec or (self._encodings.stored_spec(current_id) if current_id else {})
-        return self._table(events, typed_columns(self._engine, self._snapshot(events), spec))
+        view = self._table(events, typed_columns(self._engine, self._snapshot(events), spec))
+        labels = event_labels(self._engine, view.snapshot, spec)
+        return view._replace(
+            columns=view.columns
+            | dict(zip(distinct_names(labels, view.columns), labels.values(), strict=True))
+        )
 
     def _cross(self, name: str) -> View:
         table = self._warehouse.cross_stats

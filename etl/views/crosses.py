@@ -11,6 +11,7 @@ from clickcross.etl.storage.table import Snapshot
 from clickcross.etl.views.encodings import Encodings
 from clickcross.etl.views.engine import Engine, View
 from clickcross.etl.views.events import CASTS
+from clickcross.etl.views.labels import cross_labels
 
 if TYPE_CHECKING:
     from clickcross.features.parsing.column_types import ColumnType
@@ -33,10 +34,11 @@ def cross_view(
     stale_days = sorted(
         day for day in entries if layout["fitted"] and entries[day]["ranges"] != layout["ranges"]
     )
+    label_columns, label_warnings = cross_labels(engine, stats.record.get("labels", {}), entries)
     texts = []
     columns = {DAY: DAY}
     for index, (member, column) in enumerate(
-        zip(members, distinct_names(members, FIXED_COLUMNS), strict=True)
+        zip(members, distinct_names(members, [*FIXED_COLUMNS, *label_columns]), strict=True)
     ):
         text = value = f"value_{index + 1}"
         if values := layout["ordered"].get(member):
@@ -52,7 +54,7 @@ def cross_view(
         texts.append(text)
         columns[column] = value
     hash_bucket = engine.call(partial(_hash_buckets, encodings, name, members), pa.int64(), *texts)
-    columns |= {"impressions": "impressions", "clicks": "clicks", "hash_bucket": hash_bucket}
+    columns |= {"impressions": "impressions", "clicks": "clicks", "hash_bucket": hash_bucket, **label_columns}
     warnings = []
     if stale_days:
         first, last = stale_days[0], stale_days[-1]
@@ -61,7 +63,7 @@ def cross_view(
             f"{last}, which were counted under other boundaries. "
             f"`clickcross backfill --from {first} --to {last}` counts them again."
         )
-    return View(stats, [entry["file"] for entry in entries.values()], columns, warnings)
+    return View(stats, [entry["file"] for entry in entries.values()], columns, warnings + label_warnings)
 
 
 def _layout_and_types(

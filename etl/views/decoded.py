@@ -15,6 +15,7 @@ from clickcross.common.errors import reading_stored
 from clickcross.common.parquet import opened
 from clickcross.etl.views.encodings import Encodings
 from clickcross.etl.views.engine import Engine
+from clickcross.etl.views.labels import decoded_labels
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.files import VOCABULARY_FILE
 from clickcross.features.encoding.spec import Spec
@@ -40,6 +41,7 @@ def decoded_columns(
     if (current := encodings.current) is None:
         return selected
     spec = current.spec
+    selected |= decoded_labels(engine, encodings, encoding_ids)
     columns = feature_columns(schema, spec.shapes)
     sortable = [name for name in spec.features if _sorts_by_value(current, name)]
     possible_values = _possible_values(encodings, encoding_ids, sortable)

@@ -1,15 +1,15 @@
 """A cross's cells: impressions and clicks for each combination of its members' readable values."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from clickcross.common.columns import COUNTS
 from clickcross.features import ragged
 from clickcross.features.aggregation import (
-    COUNTS,
     sort_by_impressions,
     split_top_k,
     sum_by_key,
@@ -46,12 +46,16 @@ def _by_value(text: str) -> tuple[bool, list[Decimal], str]:
 
 
 def count_cells(
-    encoding: Encoding, members: Sequence[str], raw: RawRows, labels: np.ndarray
+    encoding: Encoding,
+    members: Sequence[str],
+    raw: RawRows,
+    labels: np.ndarray,
+    further: Mapping[str, np.ndarray] = {},
 ) -> Iterator[pl.DataFrame]:
     """Yields the counts of the cells in these rows, in parts for `capped`.
 
     Ids keep their raw values, and numbers take the encoding's buckets. A row with lists counts in each of its
-    combinations.
+    combinations. `further` has, for each count column of the further labels, whether each row counts in it.
     """
     columns = value_columns(len(members))
     for part in encoding.spec.slices(len(labels)):
@@ -64,9 +68,12 @@ def count_cells(
             named = encoding.readable(member, member_values.distinct).dictionary_encode()
             names.append(pl.Series(named.dictionary))
             codes[column] = named.indices.to_numpy()[member_values.codes[pick]]
-        clicks = labels[part] if offsets is None else np.repeat(labels[part], np.diff(offsets))
-        cells = pl.DataFrame(codes | {"clicks": clicks.astype(np.int64)}).group_by(columns)
-        counted = cells.agg(impressions=pl.len().cast(pl.Int64), clicks=pl.sum("clicks"))
+        flags = {
+            name: counts[part] if offsets is None else np.repeat(counts[part], np.diff(offsets))
+            for name, counts in {"clicks": labels, **further}.items()
+        }
+        cells = pl.DataFrame(codes | flags).with_columns(pl.col(list(flags)).cast(pl.Int64))
+        counted = cells.group_by(columns).agg(pl.len().cast(pl.Int64).alias("impressions"), pl.sum(*flags))
         yield counted.with_columns(
             texts.gather(counted[column]).alias(column) for column, texts in zip(columns, names, strict=True)
         )
@@ -101,6 +108,9 @@ def limit_cells(
     tails = list[str]()
     for shard in sum_in_shards(map(note_values, parts)):
         watch(shard)
+        if not distinct:
+            # It may count further labels too.
+            kept = rest = shard.clear()
         kept = pl.concat([kept, shard])
         distinct += len(shard)
         if distinct > max_cells:

@@ -1,6 +1,6 @@
 """Day checks: whether a day's logs look like those of the days before it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import log, sqrt
 from statistics import median, median_low
 from typing import Literal, NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from clickcross.common.settings import StoredSettings
+from clickcross.features.stats.label_counts import LabelTotals
 
 REFERENCE_DAYS = 14
 MIN_REFERENCE_ROWS = 50
@@ -25,6 +26,7 @@ class CheckSettings(StoredSettings):
     min_hours_share: float = Field(0.75, ge=0, le=1)
     max_volume_ratio: float = Field(2.5, gt=1)
     max_click_rate_ratio: float = Field(1.5, gt=1)
+    max_label_rate_ratio: float = Field(2.0, gt=1)
     max_rejected_rise: float = Field(0.05, ge=0)
     max_missing_rise: float = Field(0.3, ge=0)
     min_champion_lift_share: float = Field(0.5, le=1)
@@ -55,13 +57,25 @@ class DayStats(NamedTuple):
     hours: Sequence[int]
     rejected_share: float
     columns: dict[str, ColumnSummary]
+    # The labels beside the click.
+    labels: Mapping[str, LabelTotals] = {}
 
 
 class Finding(BaseModel):
     """One problem that a day check found."""
 
     check: Literal[
-        "held", "empty", "hours", "volume", "click rate", "rejected", "missing", "leak", "champion", "drift"
+        "held",
+        "empty",
+        "hours",
+        "volume",
+        "click rate",
+        "label rate",
+        "rejected",
+        "missing",
+        "leak",
+        "champion",
+        "drift",
     ]
     message: str
     column: str | None = None
@@ -86,7 +100,7 @@ def check_day(day: DayStats, reference: Sequence[DayStats], settings: CheckSetti
         return [Finding(check="empty", message="it has no rows", incomplete=True)]
     if not reference:
         return []
-    checks = (_hours, _volume, _click_rate, _rejected, _columns, _leaks)
+    checks = (_hours, _volume, _click_rate, _labels, _rejected, _columns, _leaks)
     return [finding for check in checks for finding in check(day, reference, settings)]
 
 
@@ -119,6 +133,44 @@ def _click_rate(day: DayStats, reference: Sequence[DayStats], settings: CheckSet
         )
 
 
+def _labels(day: DayStats, reference: Sequence[DayStats], settings: CheckSettings) -> Iterator[Finding]:
+    """Judges each further label among the rows whose parent is positive, so that a parent's change is found once."""
+    for name, totals in day.labels.items():
+        # Days from before its column existed say nothing of what is usual.
+        before = [
+            past.labels[name] for past in reference if name in past.labels and past.labels[name].eligible
+        ]
+        if not (before and (rows := totals.eligible + totals.unknown)):
+            continue
+        missing = totals.unknown / rows
+        usual = median(past.unknown / (past.eligible + past.unknown) for past in before)
+        if _is_missing_more(missing, usual, rows, settings):
+            message = f"the label {name} is missing in {missing:.0%} of its rows, against a usual {usual:.0%}"
+            yield Finding(check="missing", column=name, message=message)
+        elif totals.eligible:
+            yield from _label_rate(name, totals, before, settings)
+
+
+def _label_rate(
+    name: str, totals: LabelTotals, before: Sequence[LabelTotals], settings: CheckSettings
+) -> Iterator[Finding]:
+    rates = [past.positives / past.eligible for past in before]
+    rate = totals.positives / totals.eligible
+    usual = median(rates)
+    far = not usual / settings.max_label_rate_ratio <= rate <= usual * settings.max_label_rate_ratio
+    # By the higher of the two rates, so that a handful of a rare label's positives is never a finding.
+    variance = max(rate, usual) * (1 / totals.eligible + 1 / sum(past.eligible for past in before))
+    if far and abs(rate - usual) > Z_THRESHOLD * max(sqrt(variance), _robust_std(rates)):
+        message = f"the rate of {name} is {rate:.2%}, against a usual {usual:.2%}"
+        yield Finding(check="label rate", column=name, message=message)
+
+
+def _is_missing_more(missing: float, usual: float, rows: int, settings: CheckSettings) -> bool:
+    # A sparse column cannot rise by much, even when it stops altogether.
+    stopped = missing == 1 and (1 - usual) * rows > Z_THRESHOLD**2 and settings.max_missing_rise < 1
+    return stopped or missing - usual > max(settings.max_missing_rise, Z_THRESHOLD / 2 / sqrt(rows))
+
+
 def _robust_std(values: Sequence[float]) -> float:
     """Returns the scaled median absolute deviation. Sparse logs vary far more than their counts explain."""
     middle = median(values)
@@ -138,12 +190,7 @@ def _columns(day: DayStats, reference: Sequence[DayStats], settings: CheckSettin
         if not before:
             continue
         usual = median(past.missing for past in before)
-        rise = summary.missing - usual
-        # A sparse column cannot rise by much, even when it stops altogether.
-        stopped = (
-            summary.missing == 1 and (1 - usual) * day.rows > Z_THRESHOLD**2 and settings.max_missing_rise < 1
-        )
-        if stopped or rise > max(settings.max_missing_rise, Z_THRESHOLD / 2 / sqrt(day.rows)):
+        if _is_missing_more(summary.missing, usual, day.rows, settings):
             message = f"{name} is missing in {summary.missing:.0%} of its rows, against a usual {usual:.0%}"
             yield Finding(check="missing", column=name, message=message)
             continue
@@ -170,7 +217,9 @@ def _leaks(day: DayStats, reference: Sequence[DayStats], settings: CheckSettings
             yield Finding(check="leak", column=name, message=f"{name} gives the label away: {summary.leak}")
 
 
-def check_champion(auc: float, error: float, expected: float, settings: CheckSettings) -> list[Finding]:
+def check_champion(
+    auc: float, error: float, expected: float, settings: CheckSettings, label: str | None = None
+) -> list[Finding]:
     """Returns a finding if the champion's AUC on a day is so low that the day's labels are suspect.
 
     Args:
@@ -178,12 +227,14 @@ def check_champion(auc: float, error: float, expected: float, settings: CheckSet
         error: Its standard error.
         expected: A lower bound on the champion's AUC on its holdout.
         settings: The thresholds.
+        label: The further label that these are of; by default they are the click's.
     """
     floor = 0.5 + settings.min_champion_lift_share * max(expected - 0.5, 0)
     # The margin below the floor is halved, since a full one would pass small days of random labels.
     if auc + Z_THRESHOLD * error >= expected or auc + Z_THRESHOLD / 2 * error >= floor:
         return []
-    return [Finding(check="champion", message=f"the champion's AUC on it is {auc:.3f}, below {floor:.3f}")]
+    message = f"the champion's AUC on it{f' for {label}' if label else ''} is {auc:.3f}, below {floor:.3f}"
+    return [Finding(check="champion", column=label, message=message)]
 
 
 def auc_error(rows: int, clicks: float) -> float:

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from clickcross.common.columns import label_counts_of
-from clickcross.features.encoding.labels import UNKNOWN, Label, LabelValues
+from clickcross.features.encoding.labels import CLICK, UNKNOWN, Label, LabelValues
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,12 @@ def label_totals(labels: Mapping[str, Label], read: LabelValues) -> dict[str, La
             without_parent=read.without_parent[name],
         )
     return totals
+
+
+def count_columns(labels: Mapping[str, Label]) -> list[str]:
+    """Returns the names of the columns that count the further labels in a cross's cells."""
+    no_rows = dict.fromkeys([CLICK, *labels], np.zeros(0))
+    return list(label_flags(labels, no_rows))
 
 
 def label_flags(labels: Mapping[str, Label], values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -1,11 +1,14 @@
 """The click rate of each cell of a cross, and its lift over what the members predict separately."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from clickcross.common.columns import label_rates_of
 from clickcross.features.aggregation import key_columns, sort_by_impressions, sum_by_key
+from clickcross.features.encoding.labels import Label
 from clickcross.features.kinds.base import TAIL_NAME
 from clickcross.features.stats.cross_cells import in_order
 
@@ -37,6 +40,15 @@ def with_lift(cells: pl.DataFrame) -> pl.DataFrame:
     low, high = (middle - margin).clip(0, 1), (middle + margin).clip(0, 1)
     return cells.with_columns(
         ctr=rate, ctr_low=low, ctr_high=high, expected_ctr=expected, lift=rate / expected
+    )
+
+
+def with_label_rates(cells: pl.DataFrame, labels: Mapping[str, Label]) -> pl.DataFrame:
+    """Adds each further label's rates, which are null in a cell with no row to count."""
+    return cells.with_columns(
+        (pl.col(positives) / pl.col(rows).replace(0, None)).alias(rate)
+        for name, label in labels.items()
+        for rate, (positives, rows) in label_rates_of(name, bool(label.after)).items()
     )
 
 

@@ -1,7 +1,7 @@
 """Sums a cross's cells over some days, and computes their lift, reversals and hash collisions."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 from pydantic import ValidationError
 
-from clickcross.common.columns import distinct_names, find_column, name_key
+from clickcross.common.columns import COUNTS, distinct_names, find_column, label_rates_of, name_key
 from clickcross.common.errors import InputError, suggestion
 from clickcross.etl.stages.cross_stats import CrossStatsStage, count_cells_in_events
 from clickcross.etl.stages.day_checks import DayChecks
@@ -26,7 +26,7 @@ from clickcross.features.kinds import Feature, Id
 from clickcross.features.parsing.values import NO_TEXTS
 from clickcross.features.stats.collisions import Collisions, collisions
 from clickcross.features.stats.cross_cells import LimitedCells, limit_cells, value_columns
-from clickcross.features.stats.lift import HeatMap, heat_map, with_change, with_lift
+from clickcross.features.stats.lift import HeatMap, heat_map, with_change, with_label_rates, with_lift
 from clickcross.features.stats.reversals import Reversal, reversals
 from clickcross.jobs.analysis.row_filter import RowFilter
 from clickcross.jobs.analysis.sql_connection import connect
@@ -80,6 +80,7 @@ class CrossView:
         sort: The figure by which `cells` is sorted.
         vs: The period to which the cells' `vs_` figures and `change` refer.
         written: The file of all cells, if one was requested.
+        labels: For each further label, its rates over all cells. A cell has its own under the same names.
     """
 
     name: str
@@ -95,6 +96,7 @@ class CrossView:
     sort: Sort = "impressions"
     vs: Period | None = None
     written: WriteResult | None = None
+    labels: dict[str, dict[str, float | None]] = field(default_factory=dict)
 
 
 class CrossReader:
@@ -166,7 +168,9 @@ class CrossReader:
             hash_collisions = collisions(
                 np.concatenate(hashes), np.concatenate(impressions), configured.buckets
             )
-        cells = with_lift(analysed).filter(pl.col("impressions") >= min_support)
+        labels = self.spec.labels
+        totals = with_label_rates(analysed.drop(columns).sum(), labels).row(0, named=True)
+        cells = with_label_rates(with_lift(analysed), labels).filter(pl.col("impressions") >= min_support)
         vs = None
         if vs_days:
             vs_cells, vs_distinct = sum_cells(vs_days)
@@ -183,11 +187,15 @@ class CrossReader:
             distinct_cells=distinct,
             cells=top_cells.to_dicts(),
             heat_map=heat_map(analysed, min_support),
-            reversals=reversals(analysed, members, min_support),
+            reversals=reversals(analysed.select(*columns, *COUNTS), members, min_support),
             collisions=hash_collisions,
             sort=sort,
             vs=vs,
             written=_write_cells(cells, members, out) if out else None,
+            labels={
+                name: {rate: totals[rate] for rate in label_rates_of(name, bool(label.after))}
+                for name, label in labels.items()
+            },
         )
 
     def _encoding_for(self, names: Sequence[str], cross: str) -> tuple[Encoding, list[str]]:
@@ -259,7 +267,10 @@ class CrossReader:
             row_filter = RowFilter(engine, warehouse, self.spec, where) if where else None
             for day, groups in events.row_groups(days).items():
                 keep = partial(row_filter.mask, day) if row_filter else None
-                yield from count_cells_in_events(encoding, members, groups, stored, history[day], keep)
+                labels = events.labels(spec, day)
+                yield from count_cells_in_events(
+                    encoding, members, groups, stored, history[day], labels, keep
+                )
 
 
 def _sorted(cells: pl.DataFrame, sort: Sort, min_support: int) -> pl.DataFrame:

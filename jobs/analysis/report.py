@@ -1,6 +1,7 @@
 """`report`: one HTML page that needs no network and contains no script."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -11,8 +12,10 @@ from jinja2 import Environment, StrictUndefined
 
 from clickcross.common.errors import InputError, reading_stored
 from clickcross.common.paths import parse_path, write_text
+from clickcross.etl.stages.count import CountStage
 from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.events import Events
+from clickcross.features.stats.label_counts import LabelTotals
 from clickcross.jobs.analysis import charts
 from clickcross.jobs.analysis.charts import line_chart
 from clickcross.jobs.analysis.cross_reader import CrossReader, CrossView
@@ -87,6 +90,7 @@ def report(config: ConfigLike = "clickcross.yaml", *, out: str | Path = "report.
             "{:.1%}",
             names,
         ),
+        "labels": _label_days(config.labels, CountStage(warehouse, events, config.spec), names),
         "history": _auc_by_model(runs),
         **(_champion_charts(champion) if champion else {}),
     }
@@ -112,6 +116,22 @@ def _last_result(path: Path, command: str) -> Any:
         return json.loads(path.read_bytes())
 
 
+def _label_days(labels: Iterable[str], counts: CountStage, days: list[str]) -> dict[str, dict[str, Any]]:
+    """Returns each further label's totals over these days, and the chart of its rate. Uncounted days are left out."""
+    counted = list(map(counts.label_totals, days))
+    figures = {}
+    for name in labels:
+        totals = [day.get(name, LabelTotals()) for day in counted]
+        rates = [day.positives / day.known if day.known else None for day in totals]
+        chart = line_chart({"rate": list(enumerate(rates))}, "{:.2%}", days)
+        figures[name] = {"totals": LabelTotals.sum(totals), "chart": chart}
+    return figures
+
+
+def _calibration_chart(curve: list[tuple[float, float]]) -> charts.Chart | None:
+    return line_chart({"observed": curve, "perfect": [(x, x) for x, _ in curve]}, "{:.1%}")
+
+
 def _auc_by_model(runs: list[dict[str, Any]]) -> charts.Chart | None:
     series = {
         name: list(enumerate(run[key] for run in runs))
@@ -120,12 +140,14 @@ def _auc_by_model(runs: list[dict[str, Any]]) -> charts.Chart | None:
     return line_chart(series, "{:.3f}", [str(run["day"]) for run in runs])
 
 
-def _champion_charts(champion: Manifest) -> dict[str, charts.Chart | None]:
+def _champion_charts(champion: Manifest) -> dict[str, Any]:
     losses = [metrics["logloss"] for metrics in champion.outcome.curve]
-    curve = champion.gate.calibration_curve
     return {
         "learning": line_chart(
             {"logloss": list(enumerate(losses))}, "{:.4f}", [str(index + 1) for index in range(len(losses))]
         ),
-        "calibration": line_chart({"observed": curve, "perfect": [(x, x) for x, _ in curve]}, "{:.1%}"),
+        "calibration": _calibration_chart(champion.gate.calibration_curve),
+        "label_calibration": {
+            name: _calibration_chart(label.calibration_curve) for name, label in champion.gate.labels.items()
+        },
     }

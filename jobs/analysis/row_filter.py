@@ -11,6 +11,7 @@ from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.etl.views.catalog import Catalog
 from clickcross.etl.views.duckdb_engine import DuckDBEngine
 from clickcross.etl.views.events import column_key
+from clickcross.features.encoding.labels import label_columns
 from clickcross.features.encoding.spec import Spec
 from clickcross.jobs.analysis.sql_connection import create_views, require_one_query
 
@@ -50,13 +51,18 @@ class RowFilter:
 
         # Read only the columns whose names appear in the condition.
         lowered = condition.lower().replace('""', '"')
+        # The further labels come last in the view, and are computed from stored columns.
+        labels = [name for name in list(view.columns)[len(schema) :] if name.lower() in lowered]
+        sources = {
+            column_key(column, list(view.columns)) for column in label_columns(spec.labels).values() if labels
+        }
         named = {
             name: field
-            for name, field in zip(view.columns, schema, strict=True)
-            if name.lower() in lowered or name in (DAY, *METADATA_COLUMNS)
+            for name, field in zip(view.columns, schema, strict=False)
+            if name.lower() in lowered or name in (DAY, *METADATA_COLUMNS) or name_key(name) in sources
         }
         self._stored = {field.name: field.type for field in named.values() if field.name != DAY}
-        engine.select(TYPED, {name: columns[name] for name in [*named, position]}, STORED)
+        engine.select(TYPED, {name: columns[name] for name in [*named, *labels, position]}, STORED)
 
     def mask(self, day: str, group: RowGroup) -> np.ndarray:
         """Returns whether each row of the group meets the condition."""

@@ -236,6 +236,7 @@ class Config(Definitions):
             self.arrival,
             [*self.columns, *label_columns(self.labels).values(), *self.metrics.columns],
             self.retention.days.get("events"),
+            list(label_columns(self.labels).values()),
         )
 
     def today(self) -> str:

@@ -4,13 +4,13 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from clickcross.common.columns import match_column, require_column
+from clickcross.common.columns import LABEL, match_column, require_column
 from clickcross.common.errors import InputError
 from clickcross.common.paths import is_url, parse_path, write_text
 from clickcross.etl.ingest.sources.discovery import SourcePath
@@ -20,6 +20,7 @@ from clickcross.features.source import Source
 from clickcross.features.stats.profiling import ColumnDecision, profile_columns
 from clickcross.jobs.config.file import yaml_scalar
 from clickcross.jobs.config.schema import FORMAT, explain
+from clickcross.jobs.onboarding.label_options import label_entries
 from clickcross.jobs.onboarding.log_sample import SAMPLE_BYTES, SAMPLE_FILES, sample_logs
 from clickcross.jobs.onboarding.window_size import size_window
 
@@ -35,7 +36,7 @@ warehouse: ./warehouse
 
 source:
 {source}
-
+{labels}
 # Decided from a sample of {rows:,} rows. Not every leak can be seen in the data, so check that each
 # of these columns is known before the impression is shown.
 features:
@@ -60,6 +61,10 @@ model:
 train:
   window: {window}  # how many of the newest days to learn from, {window_why}
 {small_train}"""
+LABELS = """
+# The labels beside the click. One with `after` is 0 wherever that label is 0.
+labels:
+{}"""
 SMALL_MODEL = """\
   # For logs this small. Remove these two, and dense_rate, once they pass a few hundred thousand rows.
   embedding_dim: 8
@@ -79,6 +84,7 @@ class InitResult:
         left_out: For each other column, why it is not a feature.
         window: The value of `train.window`.
         window_why: Which rows that window covers.
+        labels: Each further label's entry in the config.
     """
 
     config: Path
@@ -87,6 +93,7 @@ class InitResult:
     left_out: dict[str, str]
     window: str
     window_why: str
+    labels: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def init(
@@ -95,6 +102,7 @@ def init(
     *,
     time: str | None = None,
     timezone: str = "UTC",
+    labels: Sequence[str] = (),
     exclude: Sequence[str] = (),
     header: bool = True,
     time_format: str | None = None,
@@ -117,6 +125,7 @@ def init(
         label: The column that says whether there was a click.
         time: The column with the impression's time.
         timezone: The time zone in which days begin.
+        labels: The columns of further labels, which the model predicts too.
         exclude: Columns that must not become features.
         header: Whether text files have a header line. Without one the columns are named c0, c1, and so on.
         time_format: The format of the times; needed only if it is ambiguous.
@@ -173,23 +182,30 @@ def init(
         days, window_why = size_window(files, source, Path(scratch))
 
     excluded = [require_column(name, sample.column_names, logs) for name in exclude]
+    label_columns = {
+        column: sample[column].combine_chunks()
+        for column in (require_column(name, sample.column_names, logs) for name in labels)
+    }
     roles = [match_column(name, sample.column_names) for name in source.roles]
     columns = [
         (name, sample[name].combine_chunks())
         for name in sample.column_names
-        if name not in [*roles, *excluded]
+        if name not in [*roles, *label_columns, *excluded]
     ]
     decisions = profile_columns(columns, metadata, source.timezone, decimal)
     for name in known_features.keys() & decisions.keys():
         if decisions[name].feature:
             decisions[name] = ColumnDecision(known_features[name], decisions[name].why)
-    decisions |= {name: ColumnDecision(None, "excluded") for name in excluded if name not in roles}
+    decisions |= {
+        name: ColumnDecision(None, "excluded") for name in excluded if name not in [*roles, *label_columns]
+    }
     features = {name: decision.feature for name, decision in decisions.items() if decision.feature}
     left_out = {name: decision.why for name, decision in decisions.items() if not decision.feature}
     if not features:
         reasons = "; ".join(f"{name}: {why}" for name, why in left_out.items())
         raise InputError(f"{logs} has no column that could be a feature. {reasons}".strip())
-    result = InitResult(config, len(metadata), features, left_out, f"{days}d", window_why)
+    further = label_entries(label_columns, metadata[LABEL].to_numpy(), source, list(features))
+    result = InitResult(config, len(metadata), features, left_out, f"{days}d", window_why, further)
     # A sample of many files reads only some of them.
     is_small = (
         len(metadata) * max(1, len(files) / SAMPLE_FILES) < SMALL_LOGS_ROWS
@@ -214,9 +230,13 @@ def _render(source: Source, decisions: dict[str, ColumnDecision], result: InitRe
         for name, (feature, why) in decisions.items()
     ]
     users = [name for name in entries if re.fullmatch(r"u(ser)?[_ ]?id|user", name, re.IGNORECASE)]
+    labels = "".join(
+        f"  {yaml_scalar(name)}: {yaml_scalar(entry)}\n" for name, entry in result.labels.items()
+    )
     return TEMPLATE.format(
         format=FORMAT,
         source="\n".join(f"  {key}: {yaml_scalar(value)}" for key, value in settings.items()),
+        labels=labels and LABELS.format(labels),
         rows=result.rows_sampled,
         small_model=SMALL_MODEL if is_small else "",
         small_train=SMALL_TRAIN if is_small else "",

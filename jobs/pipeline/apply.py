@@ -54,6 +54,7 @@ def build_features(
         crossed=crossed,
         cut_values=truncated,
         seconds=seconds,
+        labels=checked.labels,
     )
     return features, model
 

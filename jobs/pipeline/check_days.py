@@ -1,11 +1,11 @@
 """The check stage: which days of the window may be learned."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from clickcross.common.errors import InputError, NeedsAttention
 from clickcross.common.fingerprint import fingerprint
@@ -25,12 +25,15 @@ from clickcross.features.stats.day_health import (
     check_day,
     reference_days,
 )
+from clickcross.features.stats.label_counts import LabelTotals
 from clickcross.jobs.config.schema import Config
+from clickcross.jobs.formatting import format_count
 from clickcross.serving.bundle import Manifest
 from clickcross.serving.model_registry import Registry
 
 if TYPE_CHECKING:
     from clickcross.serving.scorer import Scorer
+    from clickcross.train.evaluation.breakdowns import Scores
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,7 @@ class CheckResult:
         rows_left_out: The rows of those days.
         rows_too_old: The rows of the days before the window.
         seconds: The time of counting and of checking.
+        labels: The totals of each further label in the window's mature rows.
     """
 
     window: list[str]
@@ -56,6 +60,7 @@ class CheckResult:
     rows_left_out: int
     rows_too_old: int
     seconds: dict[str, float]
+    labels: dict[str, LabelTotals] = field(default_factory=dict)
 
 
 class DayChecker:
@@ -78,7 +83,7 @@ class DayChecker:
         """Counts and checks the days of the window that ends at `until`, and saves the results.
 
         Raises:
-            InputError: No row is past `source.label_delay`.
+            InputError: No row is past `source.label_delay`, or a further label is not binary.
             NeedsAttention: The newest day that is over has failed, or too few days are usable.
         """
         counted: list[str] = []
@@ -96,6 +101,7 @@ class DayChecker:
                 counted += self._counts.update(due)
             with timed(seconds, "check"):
                 for day in due:
+                    self._require_binary_labels(day)
                     self._check_day(day)
                 self._checks.save()
             checked.update(due)
@@ -108,7 +114,32 @@ class DayChecker:
         left_out = {day: str(check) for day, check in checks.items() if day not in window}
         left_out |= dict.fromkeys(self._immature_days(until), "its clicks may still arrive")
         too_old = self._rows(day for day in self._events.days if day < window[0] and day not in left_out)
-        return CheckResult(window, sorted(counted), left_out, self._rows(left_out), too_old, seconds)
+        labels = self._label_totals(window)
+        for name, totals in labels.items():
+            if counted and totals.without_parent:
+                log.warning(
+                    "%s: %s in the window without %s, and so counted as 0.",
+                    name,
+                    format_count(totals.without_parent, "positive"),
+                    self._config.labels[name].after,
+                )
+        return CheckResult(window, sorted(counted), left_out, self._rows(left_out), too_old, seconds, labels)
+
+    def _require_binary_labels(self, day: str) -> None:
+        if (error := self._counts.label_error(day)) and self._checks.of(day).state != "skipped":
+            raise InputError(f"{error} `clickcross days skip {day}` leaves that day out.")
+
+    def _label_totals(self, window: list[str]) -> dict[str, LabelTotals]:
+        """Returns each further label's totals. Raises `InputError` if its empty cells must be its negatives."""
+        days = list(map(self._counts.label_totals, window))
+        for name in self._config.labels:
+            logged = LabelTotals.sum(day[name] for day in days if day[name].known)
+            if logged.unknown and 0 < logged.positives == logged.eligible:
+                raise InputError(
+                    f"The label {name!r} is either positive or empty, and an empty cell counts as unknown. "
+                    f"If it means no, set labels.{name}.empty to negative."
+                )
+        return {name: LabelTotals.sum(day[name] for day in days) for name in self._config.labels}
 
     def _rows(self, days: Iterable[str]) -> int:
         return sum(self._events.day(day).rows for day in days)
@@ -271,7 +302,12 @@ class DayChecker:
         for name, columns in self._counts.summaries(days).items():
             day = self._events.day(name)
             stats[name] = DayStats(
-                day.rows, day.clicks, day.total.hours, day.rejected / max(day.rows + day.rejected, 1), columns
+                day.rows,
+                day.clicks,
+                day.total.hours,
+                day.rejected / max(day.rows + day.rejected, 1),
+                columns,
+                self._counts.label_totals(name),
             )
         return stats
 
@@ -316,22 +352,31 @@ class DayChecker:
             return []
         if champion.source.meaning() != self._config.source.meaning():
             return []
-        from clickcross.jobs.pipeline.holdout_scores import score_events
-        from clickcross.train.evaluation.metrics import metrics_of
+        from clickcross.jobs.pipeline.holdout_scores import score_labels
 
         spec = self._scorer.encoding.spec
         history = HistoryTables(self._warehouse, self._events, self._checks, spec).files(
             self._scorer.folder, [day]
         )
-        logits, labels, weights, _ = score_events(
-            self._events.sample(day, SCORED_ROWS, spec.columns), self._scorer.predictor, history
-        )
-        auc = metrics_of(logits, labels, weights)["auc"]
-        expected = champion.gate.metrics["auc"] - 2 * auc_error(
-            champion.rows["holdout"], champion.holdout_clicks
-        )
-        error = auc_error(len(labels), labels.sum().item())
-        return [] if auc is None else check_champion(auc, error, expected, self._config.checks)
+        rows = self._events.sample(day, SCORED_ROWS, spec.columns, labels_of=self._config.spec)
+        scores = score_labels(rows, self._scorer.predictor, history, labels=self._config.labels)
+        totals = {"rows": champion.rows["holdout"], "positives": champion.holdout_clicks}
+        findings = self._against_holdout(scores.clicks, champion.gate.metrics | totals)
+        for name, label_scores in scores.by_label().items():
+            if (decision := champion.gate.labels[name]).judged and not findings:
+                findings = self._against_holdout(label_scores, decision.metrics, name)
+        return findings
+
+    def _against_holdout(
+        self, scores: "Scores", holdout: Mapping[str, Any], label: str | None = None
+    ) -> list[Finding]:
+        """Compares the champion's AUC on a day with that on its holdout, which has `rows` and `positives` too."""
+        from clickcross.train.evaluation.metrics import metrics_of
+
+        auc = metrics_of(scores.logits, scores.labels, scores.weights)["auc"]
+        expected = holdout["auc"] - 2 * auc_error(holdout["rows"], holdout["positives"])
+        error = auc_error(len(scores.labels), scores.labels.sum().item())
+        return [] if auc is None else check_champion(auc, error, expected, self._config.checks, label)
 
     @cached_property
     def _scorer(self) -> "Scorer":

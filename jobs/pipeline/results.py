@@ -6,6 +6,7 @@ from typing import Any
 
 from clickcross.etl.ingest.run import IngestSummary
 from clickcross.features.encoding.automatic import Addition
+from clickcross.features.stats.label_counts import LabelTotals
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class FeaturesResult:
         crossed: The days whose `cross_stats` were built.
         cut_values: How many of the window's values each feature lost to its `max_length`.
         seconds: The time of each stage.
+        labels: The totals of each further label in the window's mature rows.
     """
 
     encoding: str
@@ -52,6 +54,7 @@ class FeaturesResult:
     crossed: list[str]
     cut_values: dict[str, int]
     seconds: dict[str, float]
+    labels: dict[str, LabelTotals] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

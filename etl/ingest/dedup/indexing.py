@@ -1,6 +1,7 @@
 """Writes row keys apart from ingesting a file: for retracted files, for format 1, and on fewer columns."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
 from operator import and_
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from clickcross.common.columns import ROW
+from clickcross.common.columns import ROW, match_column
 from clickcross.etl.ingest.deliveries import Deliveries, Delivery, FileStats
 from clickcross.etl.ingest.load.corrupt_files import (
     CorruptFile,
@@ -74,10 +75,16 @@ def index_on_shared_columns(
     staged: StagedEvents,
     old_names: Sequence[str],
     new_names: Sequence[str],
+    ignored: Collection[str] = (),
+    only: Mapping[str, FileStats] | None = None,
 ) -> dict[str, Delivery]:
     """Returns copies of some ingested and staged deliveries, with keys that survive a change of format.
 
     These keys cover only the columns that all the files have, and take numbers by their value.
+
+    Args:
+        ignored: Columns that the keys leave out too.
+        only: For each file, the keys of the only rows to index.
     """
     table = warehouse.events
     events = table.snapshot()
@@ -86,6 +93,8 @@ def index_on_shared_columns(
     # Format 1 does not say which columns a file has.
     masks = (delivery.present or record.column_mask(record.columns) for delivery in deliveries.values())
     shared_columns = Deliveries(columns=staged.columns).columns_in(reduce(and_, masks))
+    left_out = {match_column(column, shared_columns) for column in ignored}
+    shared_columns = [column for column in shared_columns if column not in left_out]
     fragments = []
     for name, delivery in deliveries.items():
         if name in new_names:
@@ -98,7 +107,12 @@ def index_on_shared_columns(
         else:
             schema = events.schema
             paths = list(chain.from_iterable(events.paths(delivery.days).values()))
-        fragments.append(stored_fragment(StoredRows.in_files(paths, schema, name, shared_columns), delivery))
+        rows = StoredRows.in_files(paths, schema, name, shared_columns)
+        if only:
+            rows = replace(
+                rows, selection=[warehouse.row_keys / key_file.path for key_file in only[name].keys]
+            )
+        fragments.append(stored_fragment(rows, delivery))
     copies = {name: delivery.model_copy() for name, delivery in deliveries.items()}
     _replace_keys(copies, _write_keys(warehouse, source, fragments, numbers_by_value=True))
     return copies

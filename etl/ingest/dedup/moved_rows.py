@@ -4,7 +4,7 @@ The new file, the target, takes them from the vanished file, the source. The sou
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +15,13 @@ from clickcross.etl.ingest.load.due_files import DueFile
 from clickcross.etl.ingest.load.fragments import stored_fragment
 from clickcross.etl.ingest.load.stored_rows import StoredRows
 from clickcross.etl.ingest.rejoin_policy import RejoinPolicy
-from clickcross.etl.ingest.row_keys.files import RowMatches, match_rows
+from clickcross.etl.ingest.row_keys.files import RowMatches, keys_among, match_rows
 from clickcross.etl.ingest.sources.discovery import SourceFile
 from clickcross.etl.storage.warehouse import Warehouse
+
+# Takes the keys of some rows of old files and of new ones, and returns the files with keys of just those rows that
+# leave out the further labels.
+IndexWithoutLabels = Callable[[Mapping[str, FileStats], Mapping[str, FileStats]], Mapping[str, Delivery]]
 
 
 class MovePlan(NamedTuple):
@@ -43,7 +47,9 @@ class MovePlanner:
         policy: RejoinPolicy,
         removed: Collection[str],
         scratch: Path,
+        index_without_labels: IndexWithoutLabels | None = None,
     ) -> None:
+        self._index_without_labels = index_without_labels
         self._warehouse = warehouse
         self._record = record
         self._policy = policy
@@ -76,7 +82,7 @@ class MovePlanner:
         # The others were matched on shared columns, by keys that are not stored.
         by_stored_keys = {name for name, delivery in found.sources.items() if delivery.keys == old[name].keys}
         for (source, target), row_maps in matches.row_maps.items():
-            if self._policy.keeps_stored_values(old[source]):
+            if self._policy.keeps_stored_values(old[source]) and not found.ignores_labels:
                 moves.carried[source, target] = row_maps
             moved_rows = sum(read_footer(path).num_rows for path in row_maps)
             if (
@@ -85,9 +91,30 @@ class MovePlanner:
                 and self._stays_unchanged(source)
             ):
                 moves.absorbed.append((source, target))
+        matches.unmatched.update(self._without_relabelled_rows(found, matches))
         for source, unmatched in matches.unmatched.items():
             if unmatched.keys and source not in self._removed and not self._is_truncated_row(source, matches):
                 moves.remainders.append(self._remainder(source, unmatched, source in by_stored_keys))
+
+    def _without_relabelled_rows(self, found: Redeliveries, matches: RowMatches) -> dict[str, FileStats]:
+        """Returns the unmatched rows of sources, less those that a target has with other values of further labels."""
+        left = {
+            name: rows for name, rows in matches.unmatched.items() if rows.keys and name not in self._removed
+        }
+        if not (left and self._index_without_labels) or found.ignores_labels:
+            return {}
+        unclaimed = self._match_rows(found.targets, found.sources).unmatched
+        if not (added := {name: rows for name, rows in unclaimed.items() if rows.keys}):
+            return {}
+        indexed = self._index_without_labels(left, added)
+        still_left = self._match_rows(
+            *({name: indexed[name] for name in side} for side in (left, added))
+        ).unmatched
+        return {
+            name: keys_among(self._warehouse.row_keys, left[name], rows)
+            for name, rows in still_left.items()
+            if rows.keyed_rows < indexed[name].keyed_rows
+        }
 
     def _stays_unchanged(self, name: str) -> bool:
         """Returns whether a file's rows will have the same values after they move."""

@@ -1,8 +1,9 @@
 """Finds re-delivered rows: those of a new file that a vanished, a retracted or a present file has too."""
 
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -43,6 +44,8 @@ class Redeliveries:
     # Other vanished files, and the new files that some of their rows moved to, with the keys to match them by.
     sources: dict[str, Delivery] = field(default_factory=dict)
     targets: dict[str, Delivery] = field(default_factory=dict)
+    # Whether those keys leave out the further labels, so that matched rows may differ in them.
+    ignores_labels: bool = False
 
 
 def find_redeliveries(
@@ -95,6 +98,39 @@ def maybe_reformatted_files(
                 old_names.add(old_name)
                 new_names.add(new_name)
     return sorted(old_names), sorted(new_names)
+
+
+def maybe_relabelled_files(
+    record: Deliveries,
+    new: Mapping[str, Delivery],
+    found: Sequence[Redeliveries],
+    present: Collection[str],
+    label_columns: Sequence[str],
+) -> tuple[list[str], list[str]]:
+    """Returns the old and the new files that may have the same rows, with other values of the further labels.
+
+    Stored keys cover those columns, so they miss a file in which most rows changed. That needs a look if the old
+    file has vanished, if both have equally many rows in each hour, or if a label's column holds other types of value.
+    """
+    moved = {name for result in found for name in [*result.renamed, *result.sources]}
+    files = {name: record.files[name] for name in same_day_files(new, record.files) if name not in moved}
+    by_day = defaultdict[str, list[Delivery]](list)
+    for delivery in [*files.values(), *new.values()]:
+        for day in delivery.days:
+            by_day[day].append(delivery)
+    names = set()
+    for day, deliveries in by_day.items():
+        for first, second in combinations(deliveries, 2):
+            if second.name not in new:
+                continue
+            is_suspect = (
+                (first.name in files and first.name not in present)
+                or first.days[day].hours == second.days[day].hours
+                or any(first.cell_types.get(name) != second.cell_types.get(name) for name in label_columns)
+            )
+            if is_suspect and _covers_same_hours(first, second):
+                names |= {first.name, second.name}
+    return sorted(names - new.keys()), sorted(names & new.keys())
 
 
 def _duplicate_files(

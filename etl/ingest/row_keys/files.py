@@ -69,6 +69,18 @@ def keys_of_rows(folder: Path, key_files: Sequence[DataFile], rows: Sequence[int
             yield batch.filter(pl.col("row").is_in(rows))["key"].to_numpy()
 
 
+def keys_among(folder: Path, keys: FileStats, rows: FileStats) -> FileStats:
+    """Returns those of a log file's keys whose row has a key in `rows` too, in a new key file."""
+    kept = FileStats(name=keys.name)
+    if rows.keys:
+        wanted = pl.concat(batch["row"] for file in rows.keys for batch in _read_keys(folder / file.path))
+        with key_writer(folder, kept) as writer:
+            for batch in (batch for file in keys.keys for batch in _read_keys(folder / file.path)):
+                found = batch.filter(pl.col("row").is_in(wanted.implode()))
+                writer.write(found["row"].to_numpy(), RowKeys(found["key"].to_numpy()))
+    return kept
+
+
 def sample_keys(folder: Path, files: KeyFiles) -> dict[str, KeySample]:
     """Returns a sample of each log file's keys."""
     owners = [name for name, key_files in files.items() for _ in key_files]

@@ -35,6 +35,7 @@ def init(
     timezone: Annotated[
         str, Option(metavar="TZ", help="The time zone of days, such as Asia/Shanghai.")
     ] = "UTC",
+    labels: Annotated[list[str] | None, Option(metavar="A,B", help="Further labels to predict.")] = None,
     exclude: Annotated[list[str] | None, Option(metavar="A,B", help="Columns to leave out.")] = None,
     header: Annotated[bool, Option(help="Without a header the columns are named c0, c1, ...")] = True,
     time_format: Annotated[str | None, Option(metavar="FORMAT", help="Needed only where ambiguous.")] = None,
@@ -55,14 +56,14 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Profile the logs and write a commented config."""
-    excluded = [name for names in exclude or () for name in names.split(",") if name.strip()]
     execute(
         lambda: jobs.init(
             logs,
             label,
             time=time,
             timezone=timezone,
-            exclude=excluded,
+            labels=_names(labels),
+            exclude=_names(exclude),
             header=header,
             time_format=time_format,
             encoding=encoding,
@@ -79,3 +80,7 @@ def init(
         format_init,
         as_json,
     )
+
+
+def _names(lists: list[str] | None) -> list[str]:
+    return [name for names in lists or () for name in names.split(",") if name.strip()]

@@ -71,6 +71,8 @@ def _heading(view: CrossView) -> str:
         f"{printable(view.name)}, {days}: {view.impressions:,} impressions in {view.distinct_cells:,} cells, "
         f"with a click rate of {view.clicks / view.impressions:.2%}."
     )
+    if rates := _label_rates(view):
+        heading += f"\n{', '.join(f'{name} is {_percent(rate)}' for name, rate in rates.items())}."
     if vs := view.vs:
         heading += (
             f"\nvs {format_days(vs.days)}: {vs.impressions:,} impressions, {vs.clicks / vs.impressions:.2%}."
@@ -78,10 +80,19 @@ def _heading(view: CrossView) -> str:
     return heading
 
 
+def _label_rates(view: CrossView) -> dict[str, float | None]:
+    return {name: rate for rates in view.labels.values() for name, rate in rates.items()}
+
+
+def _percent(rate: float | None) -> str:
+    return "unknown" if rate is None else f"{rate:.2%}"
+
+
 def _cell_table(view: CrossView) -> str:
-    rows = [[*view.members, *COLUMNS, *(VS_HEADERS if view.vs else [])]]
+    rows = [[*view.members, *COLUMNS, *_label_rates(view), *(VS_HEADERS if view.vs else [])]]
     for cell in view.cells:
         figures = [template.format_map(cell) for template in COLUMNS.values()]
+        figures += [_percent(cell[name]) for name in _label_rates(view)]
         rows.append([*cell["values"], *figures, *(_vs_figures(cell) if view.vs else [])])
     return format_table(rows)
 

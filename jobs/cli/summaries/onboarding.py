@@ -26,6 +26,10 @@ def format_init(result: InitResult) -> str:
     lines = [
         f"Wrote {result.config} from a sample of {result.rows_sampled:,} rows.",
         *(f"  {kind}: {', '.join(names)}" for kind, names in names_by_kind.items()),
+        *(
+            f"  label: {name}" + "".join(f", {key}: {value}" for key, value in entry.items())
+            for name, entry in result.labels.items()
+        ),
         *(f"  left out: {name} ({reason})" for name, reason in result.left_out.items()),
         f"  train.window: {result.window}, {result.window_why}",
         f"Check that each feature is known before the impression, then: clickcross run{option}",
