@@ -103,7 +103,7 @@ def cross_labels(
 
     They are NULL on the days that were counted without the label, or with another meaning.
     """
-    selected = {}
+    selected: dict[str, str] = {}
     warnings = []
     for name, label in labels.items():
         days = sorted(day for day, entry in entries.items() if entry.get("labels", {}).get(name) != label)
