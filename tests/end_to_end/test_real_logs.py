@@ -149,3 +149,26 @@ def test_no_healthy_day_is_quarantined_or_flagged_for_drift(real_logs, tmp_path,
     for column, change in BREAKS if is_kuairand else ():
         rows = logs.filter(numbers == days - 1).head(1000).with_columns(change(pl.col(column)).alias(column))
         assert flags_of(results[-2].path, rows, user, tmp_path) == {way: {column} for way in WAYS}
+
+
+def test_taobao_runs_from_init_with_its_lists_as_sequences(real_logs, tmp_path):
+    jobs.init(real_logs / "taobao", "c0", header=False, config=tmp_path / "clickcross.yaml")
+    config = jobs.load_config(tmp_path / "clickcross.yaml", ["auto.crosses=0", "auto.counts=0"])
+    result = jobs.run(config)
+    assert result.promoted
+
+    scorer = jobs.Scorer(result.path)
+    assert scorer.predictor.fields.attended == ["c18"]
+    logs = pl.read_csv(real_logs / "taobao/*.gz", has_header=False, infer_schema=False, null_values="NULL")
+    logs.columns = [f"c{index}" for index in range(logs.width)]
+    features = DeltaTable(tmp_path / "warehouse/features").to_pyarrow_table(engine="datafusion")
+    stored = pl.DataFrame(features).sort("_row").select(scorer.encoding.spec.fields)
+    assert pl.DataFrame(scorer.encode(logs)).equals(stored)
+
+    # A brand has one id, whether it is the candidate's or in a history.
+    brands = scorer.encoding.vocabularies["c7"].tolist()
+    known = set(brands)
+    for history, items in zip(logs["c18"], stored["c18"].list.eval(pl.element().struct["id"]), strict=True):
+        newest = history.split("|")[-50:] if history else []
+        kept = [brands[item] for item in items if item < len(brands)]
+        assert kept == [brand for brand in newest if brand in known]
