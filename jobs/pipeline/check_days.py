@@ -116,11 +116,11 @@ class DayChecker:
         too_old = self._rows(day for day in self._events.days if day < window[0] and day not in left_out)
         labels = self._label_totals(window)
         for name, totals in labels.items():
-            if counted and totals.without_parent:
+            if totals.without_parent:
                 log.warning(
-                    "%s: %s in the window without %s, and so counted as 0.",
-                    name,
+                    "The window has %s of %s without %s. They count as 0.",
                     format_count(totals.without_parent, "positive"),
+                    name,
                     self._config.labels[name].after,
                 )
         return CheckResult(window, sorted(counted), left_out, self._rows(left_out), too_old, seconds, labels)

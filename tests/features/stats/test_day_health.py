@@ -12,6 +12,7 @@ from clickcross.features.stats.day_health import (
     check_day,
     reference_days,
 )
+from clickcross.features.stats.label_counts import LabelTotals
 
 SETTINGS = CheckSettings()
 
@@ -98,3 +99,31 @@ def test_the_champion_tells_a_small_day_of_random_labels_from_a_weak_one(auc, lo
         <= np.mean([bool(check_champion(day, error, 0.67, CheckSettings())) for day in days])
         <= highest
     )
+
+
+def labelled_day(positives, eligible=5000, unknown=0):
+    return a_day()._replace(labels={"bought": LabelTotals(24_000, positives, eligible, unknown)})
+
+
+@pytest.mark.parametrize(
+    ("day", "found"),
+    [
+        (labelled_day(70), []),
+        (labelled_day(20, eligible=1000), []),
+        (labelled_day(0, eligible=0), []),
+        (labelled_day(10), [("label rate", True)]),
+        (labelled_day(400), [("label rate", True)]),
+        (labelled_day(0, eligible=0, unknown=5000), [("missing", True)]),
+        (labelled_day(50, eligible=2500, unknown=2500), [("missing", True)]),
+    ],
+)
+def test_a_label_is_compared_with_the_days_that_know_it(day, found):
+    history = [labelled_day(0, eligible=0, unknown=5000)] * 5 + [labelled_day(100)] * 2
+    assert findings(day, history) == found
+    assert findings(day, history[:5]) == []
+
+
+@pytest.mark.parametrize("positives", [0.3, 3, 30, 300])
+def test_a_rare_labels_noise_fails_no_day(positives):
+    days = list(map(labelled_day, np.random.default_rng(0).poisson(positives, 200).tolist()))
+    assert not any(findings(days[index], days[index - 3 : index]) for index in range(3, len(days)))

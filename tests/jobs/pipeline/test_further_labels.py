@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import polars as pl
 import pytest
+from oracles import assert_same_views_in_spark
 from polars.testing import assert_frame_equal
 from sklearn.metrics import log_loss, roc_auc_score
 from support import CONFIG, Project, day, logs_of
@@ -13,9 +14,11 @@ from support import CONFIG, Project, day, logs_of
 from clickcross import jobs
 from clickcross.jobs import InputError, NeedsAttention
 from clickcross.jobs.cli.summaries.crosses import format_cross
+from clickcross.jobs.cli.summaries.experiments import format_comparison
 from clickcross.jobs.cli.summaries.operations import format_models
 from clickcross.jobs.cli.summaries.pipeline import format_run
 from clickcross.jobs.formatting import as_json_data
+from clickcross.jobs.pipeline.tracking.mlflow_run import _metrics
 from clickcross.serving.bundle import Manifest
 from clickcross.serving.scorer import Scorer
 
@@ -76,12 +79,13 @@ def runs(tmp_path_factory):
     plain = jobs.run(project.config)
     project.configure(**SECTIONS, labels=LABELS)
     full = jobs.run(project.config)
+    batches = list(jobs.batches(project.config, part="all"))
     project.deliver(f"{day(4)}.csv", labelled(4))
-    return project, plain, full, jobs.run(project.config)
+    return project, plain, batches, full, jobs.run(project.config)
 
 
 def test_new_labels_retrain_in_full_without_an_ingest_and_then_warm(runs):
-    project, plain, full, warm = runs
+    project, plain, _, full, warm = runs
     assert "labels" not in json.dumps(as_json_data(plain), default=str).replace(str(project.folder), "")
     assert (full.ingest.files, full.mode, full.why, full.promoted) == (0, "full", "the labels changed", True)
     assert (warm.mode, warm.promoted) == ("warm", True)
@@ -106,6 +110,13 @@ def test_tables_views_and_batches_hold_each_rows_labels(runs):
         )
         assert_frame_equal(found, rows)
     assert project.table("features")["_label_bought"].equals(rows["bought"].fill_null(-1))
+    streamed = pl.concat(
+        pl.DataFrame({name: batch.labels[name].numpy() for name in ("clicked", "long", "bought")})
+        for batch in runs[2]
+    )
+    logged = expected(range(4)).select(streamed.columns).fill_null(-1)
+    assert sorted(streamed.rows()) == sorted(logged.rows())
+    assert_same_views_in_spark(project, ["events", "features_decoded", "device_x_slot", "runs"])
 
 
 def test_crosses_have_each_labels_rates(runs):
@@ -131,7 +142,7 @@ def test_crosses_have_each_labels_rates(runs):
 
 
 def test_metrics_are_those_of_the_holdout_everywhere(runs, tmp_path):
-    project, _, full, warm = runs
+    project, *_, full, warm = runs
     # The champion that the warm start met is its baseline.
     holdout = expected([4]).tail(warm.rows["holdout"])
     scorer = Scorer(full.path)
@@ -148,15 +159,49 @@ def test_metrics_are_those_of_the_holdout_everywhere(runs, tmp_path):
         assert label["champion_logloss"] == pytest.approx(
             log_loss(truth, predicted[known, index + 1]), rel=1e-4
         )
+        logged = {metric.key: metric.value for metric in _metrics(Manifest.load(warm.path), 0, "id")}
+        assert (logged[f"auc_{name}"], logged[f"champion_auc_{name}"]) == (
+            label["auc"],
+            label["champion_auc"],
+        )
         auc = f"{Manifest.load(warm.path).gate.labels[name].metrics['auc']:.4f}"
         assert f"label     {name}: AUC {auc}" in format_run(warm)
         assert auc in format_models(jobs.models(project.config))
         assert auc in jobs.report(project.config, out=tmp_path / "report.html").out.read_text()
 
 
-def test_bad_days_are_stopped(runs, tmp_path):
+@pytest.fixture
+def project(runs, tmp_path):
+    """A copy to change."""
     project = Project(tmp_path)
     shutil.copytree(runs[0].folder, tmp_path, symlinks=True, dirs_exist_ok=True)
+    return project
+
+
+def test_a_redefined_label_is_compared_with_no_earlier_one(project, caplog):
+    labels = {"long": {"positive": "no"}, "bought": LABELS["bought"]}
+    project.configure(**SECTIONS | {"train": {"epochs": 2, "window": "3d"}}, labels=labels)
+    result = jobs.run(project.config)
+    assert (result.why, list(result.labels)) == ("the labels changed", ["long", "bought"])
+    assert "a constant's" in result.labels["long"]["gate"]
+    assert "its config, on the same rows" in result.labels["bought"]["gate"]
+    rows = expected(range(2, 5))
+    for text in ("sum(long_positives) FROM device_x_slot", "sum(_label_long) FROM features_decoded"):
+        assert query(project, f"SELECT {text}").item() == len(rows) - rows["long"].sum()
+    assert "device_x_slot lacks the label long in 2 of its days" in caplog.text
+
+    comparison = jobs.compare(["lr", "deepfm"], project.config)
+    first, second = (entry.labels["long"] for entry in comparison.entries)
+    gain = second["metrics"]["auc"] - first["metrics"]["auc"]
+    assert second["against_first"]["auc"].value == pytest.approx(gain)
+    assert f"{second['metrics']['auc']:.4f}" in format_comparison(comparison)
+    assert (
+        f"{second['metrics']['logloss']:.4f}"
+        in jobs.report(project.config, out=project.folder / "a.html").out.read_text()
+    )
+
+
+def test_bad_days_are_stopped(runs, project):
     rows = labelled(5)
     faults = {
         "the rate of long is 0.00%": rows.with_columns(long=pl.lit("no")),
@@ -172,3 +217,19 @@ def test_bad_days_are_stopped(runs, tmp_path):
         jobs.run(project.config)
     jobs.skip_day(project.config, day=day(5))
     assert jobs.run(project.config).champion == runs[-1].model_id
+
+
+def test_init_writes_the_labels_and_makes_no_features_of_them(tmp_path):
+    rows = labelled(1).select(pl.exclude("state"), pl.when(state="paid", clicked=1).then(1).alias("Was paid"))
+    rows.write_csv(logs := tmp_path / "logs.csv")
+    options = {"time": "time", "config": tmp_path / "clickcross.yaml"}
+    with pytest.raises(InputError, match="'slot' is not binary"):
+        jobs.init(logs, "clicked", labels=["slot"], **options)
+    result = jobs.init(logs, "clicked", labels=["long", "rare", "was paid"], **options)
+    paid = {"column": "Was paid", "after": "clicked", "empty": "negative"}
+    assert result.labels == {"long": {}, "rare": {}, "Was_paid": paid}
+    config = jobs.load_config(result.config)
+    assert list(config.labels) == list(result.labels)
+    jobs.ingest(config)
+    with pytest.raises(InputError, match=r"set labels\.Was_paid\.empty to negative"):
+        jobs.check_days(config.with_values({"labels.Was_paid.empty": "unknown"}))
