@@ -52,7 +52,7 @@ def with_pretrained_ids(
     Raises:
         InputError: The file is invalid, or these days have none of its ids.
     """
-    ids = _ids_with_vectors(spec, name)
+    ids = ids_with_vectors(spec, name)
     features = counted_features(events, spec, spec.sharing(name)).values()
     is_kept = flags_of(pc.is_in(ids, vocabulary))
     files = [path for paths in warehouse.counts.snapshot().paths(days).values() for path in paths]
@@ -142,7 +142,8 @@ def _canonical(spelled: pa.Array, feature: Id, spec: Spec) -> pa.Array:
     return feature.canonical(nulled(values, spec.null))
 
 
-def _ids_with_vectors(spec: Spec, name: str) -> pa.Array:
+def ids_with_vectors(spec: Spec, name: str) -> pa.Array:
+    """Returns the ids of a feature's file, as it spells them. Raises `InputError` if the file is invalid."""
     feature = spec.pretrained[name]
     spelled = pa.concat_arrays([NO_TEXTS, *(batch.ids for batch in _batches(name, feature))]).drop_null()
     values, counts = pc.value_counts(spelled).flatten()

@@ -76,8 +76,10 @@ def item_counts(counts: ValueCounts, options: dict[str, Any]) -> ValueCounts | N
 
 def are_floats(texts: pl.Series) -> bool:
     """Returns whether the texts are lists of floats. Two bare fractions are more often coordinates."""
+    # pandas writes ids as 7.0 once one of them is missing.
+    has_fractions = matching(texts, r"\.\d*[1-9]") > 0.5
     bracketed = rf'^[\[{{]\s*"?{FRACTION}"?[,\s]'
-    return matching(texts, rf"{bracketed}|^({FRACTION}[{SEPARATORS}] ?){{2}}{FRACTION}") > 0.5
+    return matching(texts, rf"{bracketed}|^({FRACTION}[{SEPARATORS}] ?){{2}}{FRACTION}") > 0.5 and has_fractions
 
 
 def could_be_lists(name: str, texts: pl.Series) -> bool:

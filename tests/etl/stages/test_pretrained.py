@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from clickcross.common.errors import InputError
-from clickcross.etl.stages.pretrained import pretrained_vectors, with_file
+from clickcross.etl.stages.pretrained import ids_with_vectors, pretrained_vectors, with_file
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds import Id
@@ -91,7 +91,7 @@ def test_a_bad_file_is_refused_with_its_cause(path, content, cause):
     if content is not None:
         path.write_bytes(content)
     with pytest.raises(InputError, match=cause):
-        vectors_of(path, ["a"])
+        ids_with_vectors(spec_of(path), "ad")
 
 
 def test_only_a_change_of_content_changes_the_spec(path, tmp_path):
