@@ -36,7 +36,7 @@ def validation_auc(folder, model, fields, column, **options):
     stored = row_groups([folder / "rows.parquet"])
     job = TrainJob(
         model=ModelSettings(name=model, embedding_dim=8, hidden=[16]),
-        settings=TrainSettings(epochs=4),
+        settings=TrainSettings(),
         fields=fields,
         columns={name: name for name in columns},
         train=Selection.of(stored, 0, TRAIN_ROWS),
@@ -50,7 +50,8 @@ def validation_auc(folder, model, fields, column, **options):
         out=folder,
         **options,
     )
-    return job(ProcessGroup(), torch.device("cpu")).curve[-1]["auc"]
+    outcome = job(ProcessGroup(), torch.device("cpu"))
+    return outcome.curve[outcome.epochs - 1]["auc"]
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1e-6, 0), (1e4, 1e6)])
