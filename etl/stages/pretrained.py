@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import time
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickcross.common.errors import InputError
-from clickcross.common.paths import local_copy, parse_path
+from clickcross.common.paths import is_remote, local_copy, parse_path, store_of
 from clickcross.etl.readers.embedding_files import EmbeddingBatch, read_embeddings
 from clickcross.etl.stages.count import counted_features
 from clickcross.etl.stages.events import Events
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 # 4 GiB. Every rank and every scorer holds the vectors.
 MAX_NUMBERS = 1 << 30
+CLOCK_TICK_SECONDS = 2
 # The rows of `embeddings` that stand for no value.
 SPECIAL_NAMES = r"^\((tail|tail \d+|missing)\)$"
 
@@ -39,8 +41,7 @@ def with_file(name: str, feature: Id, base: Path) -> Id:
     path = parse_path(str(feature.pretrained), base)
     if not path.is_file():
         raise InputError(f"There is no file {path}, which the feature {name!r} names as pretrained.")
-    stat = path.stat()
-    described = _describe(path, _id_names(name, feature), stat.st_size, stat.st_mtime)
+    described = _describe(path, _id_names(name, feature), _version(path))
     return feature.model_copy(update={"pretrained_file": described})
 
 
@@ -105,8 +106,17 @@ def _id_names(name: str, feature: Id) -> tuple[str, ...]:
     return feature.column or name, name
 
 
+def _version(path: Path) -> object:
+    """Returns what changes whenever the file is written."""
+    if is_remote(path):
+        return store_of(path).info(str(path))["ETag"]
+    changed = path.stat().st_ctime
+    # A second write within one tick of the file system's clock would leave its time as it is.
+    return changed if time.time() - changed > CLOCK_TICK_SECONDS else time.time_ns()
+
+
 @lru_cache(maxsize=64)
-def _describe(path: Path, id_names: tuple[str, ...], *version: float) -> PretrainedFile:
+def _describe(path: Path, id_names: tuple[str, ...], version: object) -> PretrainedFile:
     """`version` makes the cache miss once the file has been written again."""
     with local_copy(path) as local:
         first = next(read_embeddings(local, id_names, str(path)))

@@ -1,4 +1,4 @@
-"""Vectors, their cosine and a pretrained id through the pipeline: a full retrain, a warm start, serving and `forget`."""
+"""Vectors, a cosine and a pretrained id through the pipeline: a full retrain, a warm start, serving and `forget`."""
 
 import shutil
 
@@ -48,7 +48,9 @@ def logs(number):
         item=pl.Series(ITEMS).gather(items),
         seen=pl.Series(["|".join(rng.choice(ITEMS[:200], rng.integers(4))) for _ in range(ROWS)]),
         taste=pl.Series([None if row % 9 == 4 else (1e3 * taste[row]).tolist() for row in range(ROWS)]),
-        look=pl.Series([str(look[row, : DIM - (row % 500 == 7)].tolist()) if row % 11 else "" for row in range(ROWS)]),
+        look=pl.Series(
+            [str(look[row, : DIM - (row % 500 == 7)].tolist()) if row % 11 else "" for row in range(ROWS)]
+        ),
     )
 
 
@@ -117,9 +119,14 @@ def test_a_bundle_its_export_and_the_server_score_new_items_without_the_file(cop
         "item": ("BYTES", [22], [row["item"] for row in candidates]),
         "look": ("FP32", [22, DIM], look * 22),
     }
-    inputs = [dict(zip(("name", "datatype", "shape", "data"), (name, *tensor), strict=True)) for name, tensor in tensors.items()]
+    inputs = [
+        dict(zip(("name", "datatype", "shape", "data"), (name, *tensor), strict=True))
+        for name, tensor in tensors.items()
+    ]
     with server_thread(bundle) as client:
-        assert client.predict(context=context, candidates=candidates)["p_click"] == pytest.approx(ranked, abs=1e-6)
+        assert client.predict(context=context, candidates=candidates)["p_click"] == pytest.approx(
+            ranked, abs=1e-6
+        )
         (output,) = client.request("/v2/models/clickcross/infer", {"inputs": inputs}).json["outputs"]
         assert output["data"] == pytest.approx(ranked, abs=1e-6)
         schemas = client.request("/openapi.json").json["components"]["schemas"]
@@ -152,6 +159,8 @@ def test_a_changed_file_forces_a_full_retrain_which_keeps_a_forgotten_item_out(c
     # What `embeddings` writes is a file of pretrained vectors, of another width.
     jobs.embeddings("item", copy.folder / "items.parquet", model=champion)
     learned = pl.read_parquet(copy.folder / "items.parquet")[:-2]
-    pl.concat([learned, learned[:1].with_columns(value=pl.lit(ITEMS[219]))]).write_parquet(copy.folder / "items.parquet")
+    pl.concat([learned, learned[:1].with_columns(value=pl.lit(ITEMS[219]))]).write_parquet(
+        copy.folder / "items.parquet"
+    )
     result = jobs.run(copy.config)
     assert result.mode == "full" and stored_vectors(result.path) == dict(learned.iter_rows())

@@ -1,7 +1,6 @@
 """The vectors that a network projects: those of its vector fields, and the pretrained ones of its ids."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
 
 import numpy as np
 import torch
@@ -61,10 +60,6 @@ class VectorInputs(nn.Module):
         # By position, since a field's name need not suit a module.
         self.of_fields = nn.ModuleList(self.scales.values())
         self.of_ids = nn.ModuleList(self.pretrained.values())
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """A copy of a table, as each further label has, reads the same vectors."""
-        return self
 
     @property
     def moments(self) -> list[torch.Tensor]:

@@ -79,7 +79,9 @@ def are_floats(texts: pl.Series) -> bool:
     # pandas writes ids as 7.0 once one of them is missing.
     has_fractions = matching(texts, r"\.\d*[1-9]") > 0.5
     bracketed = rf'^[\[{{]\s*"?{FRACTION}"?[,\s]'
-    return matching(texts, rf"{bracketed}|^({FRACTION}[{SEPARATORS}] ?){{2}}{FRACTION}") > 0.5 and has_fractions
+    return (
+        matching(texts, rf"{bracketed}|^({FRACTION}[{SEPARATORS}] ?){{2}}{FRACTION}") > 0.5 and has_fractions
+    )
 
 
 def could_be_lists(name: str, texts: pl.Series) -> bool:

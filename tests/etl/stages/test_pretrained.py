@@ -61,7 +61,9 @@ def test_each_form_gives_each_id_its_very_vector(path, form):
 
 
 def test_ids_are_spelled_as_the_feature_spells_them(path):
-    path.write_text("7.0 1.5 0\nParis 2.5 0\nparis 9.5 9\nat  home 3.5 0\n\\(tail) 4.5 0\n(tail) 9.5 9\n, 5.5 0\n")
+    path.write_text(
+        "7.0 1.5 0\nParis 2.5 0\nparis 9.5 9\nat  home 3.5 0\n\\(tail) 4.5 0\n(tail) 9.5 9\n, 5.5 0\n"
+    )
     vectors = vectors_of(path, ["7", "paris", "at  home", "(tail)", ","], fold=True)
     np.testing.assert_equal(vectors[:, 0], [1.5, 2.5, 3.5, 4.5, 5.5, np.nan, np.nan])
 
@@ -97,7 +99,10 @@ def test_a_bad_file_is_refused_with_its_cause(path, content, cause):
 def test_only_a_change_of_content_changes_the_spec(path, tmp_path):
     path.write_text(LINES)
     before = spec_of(path)
-    assert Spec.of_dump(before.model_dump(mode="json")) == before and str(tmp_path) not in before.model_dump_json()
+    assert (
+        Spec.of_dump(before.model_dump(mode="json")) == before
+        and str(tmp_path) not in before.model_dump_json()
+    )
     os.utime(path, (0, 0))
     assert spec_of(path).fingerprint == before.fingerprint
     path.write_text(LINES.replace("ad1", "ad2"))

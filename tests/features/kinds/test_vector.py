@@ -169,7 +169,10 @@ def test_products_equal_numpys_also_with_a_context(seed):
         ({"f": {"type": "id", "hadamard": ["v", "v"]}}, "'v', which is not an id"),
         ({"f": {"type": "id", "shares": "v"}}, "has no vocabulary"),
         ({"f": {"type": "number", "cosine": ["v", "ad"]}}, "'ad', which is not a vector"),
-        ({"f": {"type": "number", "inner": ["v", "ad"]}}, "a vector of 3 numbers, and the second made of ids"),
+        (
+            {"f": {"type": "number", "inner": ["v", "ad"]}},
+            "a vector of 3 numbers, and the second made of ids",
+        ),
         ({"w": VECTOR | {"dim": 4}, "f": {"type": "bucket", "cosine": ["v", "w"]}}, "of 3 numbers.*of 4"),
         ({"f": {"type": "number", "cosine": ["v", "v"], "inner": ["v", "v"]}}, "cosine has no effect"),
         ({"f": VECTOR | {"dim": 4097}}, "less than or equal to 4096"),
@@ -179,7 +182,9 @@ def test_products_equal_numpys_also_with_a_context(seed):
     ],
 )
 def test_a_definition_that_cannot_work_is_refused(sections, cause):
-    features = {"v": VECTOR, "ad": {"type": "id"}} | {name: sections[name] for name in sections.keys() - {"crosses"}}
+    features = {"v": VECTOR, "ad": {"type": "id"}} | {
+        name: sections[name] for name in sections.keys() - {"crosses"}
+    }
     with pytest.raises(ValidationError, match=cause):
         Spec.model_validate({"features": features, "crosses": sections.get("crosses", {})})
 

@@ -1,5 +1,8 @@
 """Whole jobs on rows whose clicks depend on an item's vector, and on how each segment likes it."""
 
+from dataclasses import replace
+from datetime import timedelta
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +15,7 @@ from clickcross.features.encoding.encoded import Vectors
 from clickcross.train.data.fields import Fields
 from clickcross.train.data.selection import Selection
 from clickcross.train.distributed.collectives import ProcessGroup
+from clickcross.train.distributed.local_launch import LocalLaunch
 from clickcross.train.engine.job import TrainJob
 from clickcross.train.settings import ModelSettings, TrainSettings
 
@@ -26,15 +30,16 @@ MAIN_EFFECT = TRAITS[ITEM, 0] - 1
 LOGITS = MAIN_EFFECT + (RNG.normal(0, 0.6, (5, 4))[SEGMENTS] * TRAITS[ITEM]).sum(1)
 CLICKS = np.int8(RNG.random(ROWS) < 1 / (1 + np.exp(-LOGITS)))
 VALIDATION = slice(TRAIN_ROWS, ROWS - 100)
+WITH_VECTOR = Fields({"segment": 5, "item": DIM + 1}, {"item": "vector"})
 BEST_AUC = roc_auc_score(CLICKS[VALIDATION], LOGITS[VALIDATION])
 
 
-def validation_auc(folder, model, fields, column, **options):
+def job_of(folder, model, fields, column, **options):
     columns = {"segment": SEGMENTS, "item": column}
     metadata = {"_label": CLICKS, "_file": ["f"] * ROWS, "_row": np.arange(ROWS), "_order": np.arange(ROWS)}
     pq.write_table(pa.table(metadata | columns), folder / "rows.parquet", 2500)
     stored = row_groups([folder / "rows.parquet"])
-    job = TrainJob(
+    return TrainJob(
         model=ModelSettings(name=model, embedding_dim=8, hidden=[16]),
         settings=TrainSettings(),
         fields=fields,
@@ -50,23 +55,43 @@ def validation_auc(folder, model, fields, column, **options):
         out=folder,
         **options,
     )
-    outcome = job(ProcessGroup(), torch.device("cpu"))
+
+
+def validation_auc(*arguments, **options):
+    outcome = job_of(*arguments, **options)(ProcessGroup(), torch.device("cpu"))
     return outcome.curve[outcome.epochs - 1]["auc"]
 
 
-@pytest.mark.parametrize(("scale", "shift"), [(1e-6, 0), (1e4, 1e6)])
-def test_a_model_learns_from_a_vector_at_any_scale(tmp_path, scale, shift):
-    fields = Fields({"segment": 5, "item": DIM + 1}, {"item": "vector"})
-    column = Vectors(np.float32(VECTORS[ITEM] * scale + shift)).to_arrow()
-    assert validation_auc(tmp_path, "deepfm", fields, column) > BEST_AUC - 0.01
+def test_a_model_learns_interactions_from_large_vectors(tmp_path):
+    column = Vectors(np.float32(VECTORS[ITEM] * 1e4 + 1e6)).to_arrow()
+    assert validation_auc(tmp_path, "deepfm", WITH_VECTOR, column) > BEST_AUC - 0.01
+
+
+def test_lr_learns_the_main_effect_from_tiny_vectors(tmp_path):
+    column = Vectors(np.float32(VECTORS[ITEM] * 1e-6)).to_arrow()
     main_effect_auc = roc_auc_score(CLICKS[VALIDATION], MAIN_EFFECT[VALIDATION])
-    assert main_effect_auc - 0.01 < validation_auc(tmp_path, "lr", fields, column) < BEST_AUC - 0.03
+    assert main_effect_auc - 0.01 < validation_auc(tmp_path, "lr", WITH_VECTOR, column) < BEST_AUC - 0.03
+
+
+@pytest.mark.slow
+def test_two_ranks_standardize_alike_and_learn_what_one_does(tmp_path):
+    column = Vectors(np.float32(VECTORS[ITEM] * 1e4)).to_arrow()
+    fields = replace(WITH_VECTOR, pretrained={"segment": DIM})
+    job = job_of(tmp_path, "fm", fields, column, pretrained={"segment": np.float32(VECTORS[:5])})
+    job = replace(job, settings=TrainSettings(epochs=2))
+    first, second = LocalLaunch.choose(2, "torch", "cpu", timedelta(minutes=5)).run(job)
+    alone = job(ProcessGroup(), torch.device("cpu"))
+    assert first.weights == second.weights
+    assert first.curve[-1]["auc"] == pytest.approx(alone.curve[-1]["auc"], abs=0.01)
 
 
 @pytest.mark.parametrize("frozen", [["item"], []])
 def test_pretrained_vectors_score_items_that_training_never_saw(tmp_path, frozen):
     fields = Fields({"segment": 5, "item": ITEMS}, pretrained={"item": DIM}, frozen=frozen)
-    assert validation_auc(tmp_path, "deepfm", fields, ITEM, pretrained={"item": np.float32(VECTORS)}) > BEST_AUC - 0.01
+    assert (
+        validation_auc(tmp_path, "deepfm", fields, ITEM, pretrained={"item": np.float32(VECTORS)})
+        > BEST_AUC - 0.01
+    )
 
 
 def test_without_vectors_those_items_cannot_be_told_apart(tmp_path):

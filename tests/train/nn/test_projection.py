@@ -51,7 +51,9 @@ def test_every_model_trains_scores_and_explains_and_leaves_the_vectors_alone(mod
     features = batch_of(20).features
     table = network.deep if network.deep.names else network.wide
     before = table.weight.clone()
-    Trainer(network, OptimizerSettings.of(TrainSettings())).learn([batch_of(64), batch_of(0), batch_of(64, 1)], 0)
+    Trainer(network, OptimizerSettings.of(TrainSettings())).learn(
+        [batch_of(64), batch_of(0), batch_of(64, 1)], 0
+    )
     assert all((table.weight[rows] != before[rows]).any() for rows in table.matrix_rows.values())
     np.testing.assert_equal(network.vectors.pretrained["item"].vectors.numpy(), np.nan_to_num(PRETRAINED))
 
@@ -85,5 +87,7 @@ def test_any_scale_gives_the_same_inputs_despite_an_outlier(scale, shift):
     plain = np.random.default_rng(0).normal(size=(500, 4)) * [1, 10, 1, 0]
     vectors = torch.tensor(np.vstack([plain, [1e7] * 4, [np.nan] * 4]) * scale + shift).float()
     *usual, outlier, missing = standardized(vectors, moments_of(vectors))
-    np.testing.assert_allclose(np.stack(usual)[:, :3], z_scores(plain[:, :3], plain[:, :3]) * 0.75**0.5, atol=1e-3)
+    np.testing.assert_allclose(
+        np.stack(usual)[:, :3], z_scores(plain[:, :3], plain[:, :3]) * 0.75**0.5, atol=1e-3
+    )
     assert outlier.tolist() == [5, 5, 5, 0] and not missing.any()

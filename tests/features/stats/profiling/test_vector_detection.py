@@ -46,4 +46,6 @@ def test_ragged_constant_and_leaking_floats_are_left_out():
     }
     ragged, constant, leak = decisions(columns, labels).values()
     assert not (ragged.feature or constant.feature or leak.feature)
-    assert "lengths differ" in ragged.why and constant.why == "constant" and "gives the label away" in leak.why
+    assert (
+        "lengths differ" in ragged.why and constant.why == "constant" and "gives the label away" in leak.why
+    )
