@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from sequence_batches import SEQUENCE_FIELDS, sequence_batch
 
 from clickcross.common.errors import InputError
 from clickcross.common.row_groups import row_groups
@@ -84,7 +85,7 @@ def id_batch(fields, ids, clicks):
 def new_trainer(name, group, with_numba=True):
     torch.manual_seed(0)
     settings = ModelSettings(name=name, embedding_dim=4, hidden=[8, 8], rank=2, pair_buckets=100)
-    trainer = Trainer(Network(FIELDS, settings), OPTIMIZERS, group)
+    trainer = Trainer(Network(SEQUENCE_FIELDS if name == "din" else FIELDS, settings), OPTIMIZERS, group)
     if not with_numba:
         trainer.table_optimizers = {
             table: RowAdagrad(optimizer.weight, optimizer.settings, optimizer.starts.tolist())
@@ -102,14 +103,14 @@ def one_step(group):
     generator = torch.Generator().manual_seed(1)
     ids = torch.randint(7, (41, 2), dtype=torch.int32, generator=generator)
     clicks = torch.randint(2, (41,), generator=generator).float()
-    rows = slice(None) if group.size == 1 else (slice(30), slice(30, None))[group.rank]
     states = {}
     for name, with_numba in [*((name, True) for name in NAMES), ("wide_deep", False)]:
         trainer = new_trainer(name, group, with_numba)
-        trainer.learn([id_batch(FIELDS, ids[rows], clicks[rows])], 0.1)
+        batch = sequence_batch(41) if name == "din" else id_batch(FIELDS, ids, clicks)
+        trainer.learn([batch if group.size == 1 else list(batch.split(30))[group.rank]], 0.1)
         states[name, with_numba] = deepcopy(state_of(trainer))
         # A rank's batch may be empty.
-        trainer.learn([id_batch(FIELDS, ids[: group.rank], clicks[: group.rank])], 0.1)
+        trainer.learn([batch._sliced(0, group.rank)], 0.1)
     return states
 
 

@@ -34,6 +34,7 @@ from clickcross.features.kinds.history import MAX_DAYS
 from clickcross.features.source import Source
 from clickcross.features.stats.day_health import CheckSettings
 from clickcross.jobs.config.file import WAREHOUSE, assign, override, read_file, warehouse_path
+from clickcross.train.models import NEED_ATTENTION
 from clickcross.train.settings import (
     GateSettings,
     MetricSettings,
@@ -124,6 +125,11 @@ class Config(Definitions):
                     raise ValueError(
                         f"model.{side}: {name!r} is not a feature or cross. {suggestion(name, self.fields)}"
                     )
+        if self.model.name in NEED_ATTENTION and not self.attended:
+            raise ValueError(
+                f"{self.model.name} needs a sequence that attention pools, with a candidate to compare its items to. "
+                "Add a feature such as {type: sequence, of: item_id, by: user_id}, or one with `shares: item_id`."
+            )
         if self.retention.days:
             self.retention.require_enough(self.train.window_days, self.history_reach)
         dense = [name for name, history in self.histories.items() if history.dense]

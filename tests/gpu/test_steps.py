@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from sequence_batches import SEQUENCE_FIELDS, sequence_batch
 from torch import nn
 
 from clickcross.train.backends import cuda
@@ -171,6 +172,19 @@ def test_further_labels_are_learned_as_on_the_cpu(heads, device):
     assert device.type == "cpu" or actual.step_runner.graph_count == 3
     assert_alike(actual, expected)
     assert actual.evaluate(batches) == pytest.approx(expected.evaluate(batches), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["deepfm", "din"])
+def test_attention_learns_what_the_cpu_learns_and_the_same_bits_without_graphs(name, gpu, monkeypatch):
+    torch.manual_seed(0)
+    network = Network(SEQUENCE_FIELDS, ModelSettings(name=name, embedding_dim=8, hidden=[16], ensemble=2))
+    batches = list(map(sequence_batch, LENGTHS))
+    actual = trained(network, batches, gpu)
+    assert_alike(actual, trained(network, batches), tolerance=2e-3)
+    replayed = trained(network, batches, gpu, bf16=True)
+    assert replayed.step_runner.graph_count
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 0)
+    assert_alike(replayed, trained(network, batches, gpu, bf16=True), tolerance=0)
 
 
 @pytest.mark.parametrize(("name", "lists"), [("poly2", 2), (f"{__name__}:Normalized", 1)])

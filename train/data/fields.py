@@ -1,7 +1,7 @@
 """What a network needs to know of the features and crosses, which together are its fields."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 from zlib import crc32
@@ -104,6 +104,14 @@ class Fields:
     def of_shape(self, shape: str) -> list[str]:
         """Returns the names of the fields with this shape."""
         return [name for name in self.sizes if self.shapes.get(name, "id") == shape]
+
+    def without(self, lists: Collection[str]) -> "Fields":
+        """Returns the fields of a stream that does not read these lists, which must own no shared embeddings."""
+        return replace(
+            self,
+            sizes={name: size for name, size in self.sizes.items() if name not in lists},
+            shared={name: owner for name, owner in self.shared.items() if name not in lists},
+        )
 
     def hashes(self, name: str) -> torch.Tensor:
         """Returns a non-negative hash for each id of a field, salted with the field's name."""

@@ -1,7 +1,7 @@
 """What each rank does in a run: train with early stopping, save the weights for the gate, then learn the holdout."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
 from math import ceil, isfinite, log
@@ -330,8 +330,13 @@ class JobRunner:
     ) -> Stream:
         return Stream(selection, options, seed, self._group.rank, self._group.size, row_groups_done)
 
-    def _sample(self, selection: Selection, rows: int, group: ProcessGroup) -> tuple[Iterator[Batch], float]:
-        """Returns about this many rows, down-sampled so that clicks are not rare; and their negative rate."""
+    def _sample(
+        self, selection: Selection, rows: int, group: ProcessGroup, skipped: Collection[str] = ()
+    ) -> tuple[Iterator[Batch], float]:
+        """Returns about this many rows, down-sampled so that clicks are not rare; and their negative rate.
+
+        The `skipped` lists are not read.
+        """
         job = self._job
         stored_rows = sum(row_group.rows for row_group in selection.row_groups)
         stored_bytes = sum(row_group.bytes for row_group in selection.row_groups)
@@ -340,6 +345,7 @@ class JobRunner:
         filling_rate = rows / max(selection.rows, 1) - job.click_share
         negative_rate = min(1, max(balancing_rate, filling_rate, 0.01))
         options = job.stream_options._replace(
+            fields=job.fields.without(skipped),
             batch_size=EVALUATION_BATCH * group.size,
             negative_rate=negative_rate,
             kept_share=1 - (1 - job.click_share) * (1 - negative_rate),
@@ -351,17 +357,22 @@ class JobRunner:
         """Rank 0 estimates them, and scales the dense inputs, for all: so no rounding can set the ranks apart."""
         job = self._job
         fields = job.fields
-        dense = self._trainer.network.dense
-        vectors = self._trainer.network.vectors
+        network = self._trainer.network
+        dense = network.dense
+        vectors = network.vectors
         estimates = torch.zeros(2, len(fields.sizes), device=self._trainer.device)
-        label_priors = LabelPriors.zeros(self._trainer.network)
+        label_priors = LabelPriors.zeros(network)
         if self._group.rank == 0:
             rows = max(PRIOR_SAMPLE_ROWS, PRIOR_SAMPLE_VALUES // len(fields.sizes))
-            sample, negative_rate = self._sample(job.train, rows, ProcessGroup())
+            # A list with no rows of its own needs no prior, and would take most of the sample's time and memory.
+            skipped = [
+                name for name in fields.shared if name in network.attended and name not in network.wide.names
+            ]
+            sample, negative_rate = self._sample(job.train, rows, ProcessGroup(), skipped)
             batches = list(sample)
-            label_priors.estimate(self._trainer.network, fields, batches, negative_rate)
+            label_priors.estimate(network, fields, batches, negative_rate)
             fit, linear = fit_main_effects(batches, fields.dense, fields.counted)
-            embedded = [name for name in fields.of_shape("id") if name in self._trainer.network.deep.names]
+            embedded = [name for name in fields.of_shape("id") if name in network.deep.names]
             ids = {name: torch.cat([batch.features[name] for batch in batches]).numpy() for name in embedded}
             dense.standardize([batch.features for batch in batches])
             vectors.standardize([batch.features for batch in batches])

@@ -144,11 +144,13 @@ class Trainer:
                 optimizer.prior_stds[index] = regime.prior_std * defaults.l2_factor**0.5
                 optimizer.rate_factors[index] = regime.rate_factor / defaults.learning_rate_factor
                 deep.weight[rows].mul_(regime.init_std / (defaults.init_std or 1))
+                # A list that shares the rows mixes many of them, and stays.
                 for name in names if regime.is_sparse else ():
-                    self._hide(deep.pooled_names.index(name))
+                    if priors.interacting.get(name):
+                        self._hide(deep.pooled_names.index(name))
             else:
                 support = interaction_support(epoch_rows / (rows.stop - rows.start))
-                prior_std = max(priors.linear[name] for name in names)
+                prior_std = max(priors.linear[name] for name in (owner, *names))
                 prior_std = embedding_prior_std(prior_std, support)
                 is_beside_counts = len(self.network.dense.number_columns) and owner in wide.names
                 optimizer.prior_stds[index] = (

@@ -29,6 +29,7 @@ class EmbeddingTable(nn.Module):
         pooled_names: Those of them that are pooled, in the order of the result.
         owners: For each of `names`, the field whose rows it uses.
         owner_rows: The rows of each of those owners, in the order of the table.
+        attention: What pools sequences in place of the weighted sum. It is empty until a network fills it.
     """
 
     weight: torch.Tensor
@@ -58,6 +59,7 @@ class EmbeddingTable(nn.Module):
         self.names = [*ids, *numbers, *self._bag_names]
         self.pooled_names = [name for name in self.names if name not in unpooled]
         self._unpooled = frozenset(unpooled)
+        self.attention = nn.ModuleList()
         # The number of fields with one value in each row.
         self._scalars = len(ids) + len(numbers)
 
@@ -124,15 +126,25 @@ class EmbeddingTable(nn.Module):
         embedded, *bag_vectors = self._split(vectors, features)
         if (factors := self._factors(features)) is not None:
             embedded = embedded * factors[:, :, None]
+        lists = {
+            name: Jagged(values, bag.rows, bag.weights, features.rows)
+            for name, bag, values in zip(self._bag_names, self._bags(features), bag_vectors, strict=True)
+        }
+
+        def embedding_of(name: str) -> torch.Tensor:
+            return lists[name].pooled() if name in lists else embedded[:, self.names.index(name)]
+
+        attended: dict[str, torch.Tensor] = {}
+        for attention in self.attention:
+            attended |= attention(lists, embedding_of, features)
         pooled = []
         unpooled = {}
-        for name, bag, values in zip(self._bag_names, self._bags(features), bag_vectors, strict=True):
-            jagged = Jagged(values, bag.rows, bag.weights, features.rows)
+        for name, jagged in lists.items():
             if name in self._unpooled:
                 # ONNX indexes only with int64.
-                unpooled[name] = jagged._replace(rows=bag.rows.long())
+                unpooled[name] = jagged._replace(rows=jagged.rows.long())
             else:
-                pooled.append(jagged.sum(values * bag.weights[:, None])[:, None])
+                pooled.append((attended[name] if name in attended else jagged.pooled())[:, None])
         return torch.cat([embedded, *pooled], 1) if pooled else embedded, unpooled
 
     def _split(self, flat: torch.Tensor, features: Features) -> list[torch.Tensor]:

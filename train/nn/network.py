@@ -15,6 +15,7 @@ from clickcross.train.backends.base import plain_lookup
 from clickcross.train.data.batch import Features
 from clickcross.train.data.fields import Fields
 from clickcross.train.layers import freeze_layers
+from clickcross.train.nn.attention import SequenceAttention, attended_lists
 from clickcross.train.nn.dense_inputs import DenseInputs, packed_fields
 from clickcross.train.nn.embedding import Embedded, EmbeddingTable
 from clickcross.train.nn.ensemble import Ensemble, call_model
@@ -43,32 +44,37 @@ class EmbeddingLayout(NamedTuple):
     ranked: list[str]
     # The models of an ensemble. Each has embeddings of `embedding_width`.
     members: int
+    # The lists of each sequence that attention pools.
+    attended: list[list[str]]
     # The fields of each further label's linear part.
     label_wide: list[str]
 
     @classmethod
     def of(cls, fields: Fields, settings: ModelSettings) -> "EmbeddingLayout":
-        """Raises `InputError` if a table would be too large, or an unpooled field is no embedded list."""
+        """Raises `InputError` if a table would be too large, or a list or its query must be embedded and is not."""
         model = model_class(settings.name)
         options = model_options(settings)
         plain = [name for name in fields.sizes if name not in fields.dense]
         deep = settings.deep or [name for name in plain if name not in fields.crosses]
         dense = [name for name in fields.dense if name not in deep]
+        unpooled = model.unpooled_fields(options)
+        width = model.embedding_width(len(set(deep) - set(unpooled)), options)
+        attended = attended_lists(fields, deep, unpooled) if width and model.takes_attention else []
+        # Linear weights add nothing to attention, and would cost a lookup for every item.
+        linear = [name for name in plain if not any(name in lists for lists in attended)]
         wide = (
-            list(plain if model.linear_features else fields.crosses)
+            list(linear if model.linear_features else fields.crosses)
             if settings.wide is None
             else settings.wide
         )
         # No config can list what a search will find.
         implied = [name for name in fields.crosses if name in fields.automatic]
         wide = list(dict.fromkeys([*wide, *implied, *([] if model.takes_dense else dense)]))
-        unpooled = model.unpooled_fields(options)
         lists = [name for name in fields.of_shape("bag") if name in deep]
         for name in unpooled:
             if name not in lists:
                 hint = suggestion(name, lists) if lists else "The config has none."
                 raise InputError(f"{settings.name} needs {name!r} to be an embedded list feature. {hint}")
-        width = model.embedding_width(len(set(deep) - set(unpooled)), options)
         paired = [name for name in deep if name not in fields.dims]
         buckets = model.pair_buckets(options) if paired else 0
         plan = cls(
@@ -83,6 +89,7 @@ class EmbeddingLayout(NamedTuple):
             if model.takes_dense and settings.ranks
             else [],
             settings.ensemble if width else 1,
+            attended,
             # The embeddings have the click's priors, under which they could not hold another label's main effects.
             list(dict.fromkeys([*wide, *plain])) if settings.wide is None else wide,
         )
@@ -119,6 +126,7 @@ class Network(nn.Module):
 
     Attributes:
         embedding_width: The length of one ensemble member's embeddings.
+        attended: The lists that attention pools.
         labels: The further labels' linear parts, or None if the click is the only label.
         is_static: Whether a step depends on its batch's shape alone, and padding cannot change its result.
     """
@@ -140,6 +148,10 @@ class Network(nn.Module):
             fields.shared,
             plan.unpooled,
         )
+        self.deep.attention.extend(
+            SequenceAttention(fields, lists, plan.embedding_width, plan.members) for lists in plan.attended
+        )
+        self.attended = [name for lists in plan.attended for name in lists]
         self.pairs = PairWeights(fields, plan.paired, plan.pair_buckets) if plan.pair_buckets else None
         self.bias = nn.Parameter(torch.zeros(()))
         self.dense = DenseInputs(fields, plan.dense, plan.ranked)

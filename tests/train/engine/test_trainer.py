@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from rank_work import id_batch
+from sequence_batches import SEQUENCE_FIELDS, sequence_batch
 
 from clickcross.train.data.batch import Batch, Features, Items
 from clickcross.train.data.fields import Fields
@@ -71,6 +72,15 @@ def test_a_step_off_the_cpu_never_asks_the_device_for_a_value(name, heads, monke
     assert len(steps) == 2
     with pytest.raises(RuntimeError, match="meta"):
         network.bias.item()
+
+
+@pytest.mark.usefixtures("meta_adam")
+def test_nor_does_a_step_with_attention(monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    network = Network(SEQUENCE_FIELDS, ModelSettings(name="din", hidden=[4], ensemble=2)).to("meta")
+    steps = []
+    Trainer(network, OPTIMIZERS).learn([sequence_batch(6)] * 2, 0.1, lambda: steps.append(1))
+    assert network.is_static and len(steps) == 2
 
 
 def test_the_loop_trains_with_only_torch_numpy_and_pydantic():

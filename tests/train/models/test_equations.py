@@ -48,6 +48,16 @@ def test_fm_and_deepfm_sum_the_pairs():
     assert_close(deepfm(e), subset_products(e, 2).sum(1) + deepfm.deep(e.flatten(1)))
 
 
+def test_din_is_an_mlp_with_prelu():
+    e = embeddings()
+    din = randomized(build("din"))
+    x = e.flatten(1)
+    for linear, prelu in zip(din.layers[::3], din.layers[1::3], strict=True):
+        s = x @ linear.weight.T + linear.bias
+        x = torch.where(s > 0, s, prelu.weight * s)
+    assert_close(din(e), x @ din.logit.weight[0])
+
+
 def test_ffm_sums_the_pairs_and_with_tied_vectors_is_fm():
     ffm = build("ffm", field_dim=DIM)
     e = embeddings(FIELDS * DIM).view(7, FIELDS, FIELDS, DIM)

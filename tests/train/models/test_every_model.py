@@ -27,7 +27,10 @@ SECTIONS = {
         "price": {"type": "number", "log": True},
         "words": {"type": "text", "column": "category", "unit": "char"},
     }
-    | {"country": {"type": "id", "multi": True}},
+    | {
+        "country": {"type": "id", "multi": True},
+        "last_ad": {"type": "sequence", "column": "ad_id", "shares": "ad_id"},
+    },
     "model": CONFIG["model"]
     | {"rank": 2, "pair_buckets": 5000, "gate_fields": [["age"], []], "options": {"inner": 3}},
     "train": {"epochs": 1},
@@ -54,7 +57,7 @@ def copy(first_runs, tmp_path):
 
 def test_each_model_starts_warm_from_where_it_was(first_runs, copy, monkeypatch):
     """With nothing more learned, a value that both vocabularies keep must score as before, wherever its id moved."""
-    assert len(NAMES) == 17
+    assert len(NAMES) == 18
     monkeypatch.setattr(job.Trainer, "_step", lambda *_: None)
     monkeypatch.setattr(job.Trainer, "recalibrate", lambda *_: None)
     for name, first in first_runs[1].items():
