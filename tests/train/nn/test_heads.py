@@ -58,7 +58,7 @@ def naive_head(heads, label, hidden):
         (w @ hidden + b).relu() for w, b in zip(layer.weight.chunk(4), layer.bias.chunk(4), strict=True)
     ]
     shares = (heads.gates[label].weight @ hidden).softmax(0)
-    return naive_tower(heads.towers[label], sum(map(torch.mul, shares, experts)))
+    return naive_tower(heads.towers[label], shares @ torch.stack(experts))
 
 
 @pytest.mark.parametrize("heads", ["shared_bottom", "mmoe", "esmm"])
