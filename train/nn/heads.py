@@ -82,7 +82,7 @@ class ModelWithHeads(nn.Module):
         self.scales = nn.Parameter(torch.zeros(labels - 1))
 
     def optional_inputs(self) -> list[nn.Linear]:
-        """What the model must not memorise, the heads must not either."""
+        """Returns the model's, and with them the heads' first layers, which read x0 too."""
         layers = self.model.optional_inputs()
         return [*layers, *self.heads.input_layers] if layers and self.heads else layers
 

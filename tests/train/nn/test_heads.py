@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from clickcross.serving.explanation import contributions
+from clickcross.serving.onnx_export import write_onnx
+from clickcross.serving.onnx_network import import_runtime
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
 from clickcross.train.models import NAMES
@@ -118,6 +120,18 @@ def test_no_label_is_likelier_than_its_parent(scale):
     exact = nn.functional.logsigmoid(conditional.double())[:, [0, 1, 3]].sum(1)
     actual = nn.functional.logsigmoid(logits[:, 3].double())
     torch.testing.assert_close(actual, exact, rtol=1e-5, atol=1e-6 * max(scale, 1))
+
+
+def test_an_export_keeps_each_label_below_its_parent(tmp_path):
+    fields = Fields({"item": 50_000}, labels=FIELDS.labels)
+    network = random_network(fields, name="deepfm", heads="mmoe", ensemble=2)
+    network.wide.weight.normal_(std=8)
+    # A label that nearly always follows its parent is where rounding could lift it above.
+    network.labels.biases.data.fill_(14)
+    write_onnx(network, fields, tmp_path / "model.onnx")
+    session = import_runtime().InferenceSession(tmp_path / "model.onnx")
+    click, cart, _, purchase = session.run(None, {"ids": np.arange(50_000, dtype=np.int32)[:, None]})
+    assert (purchase <= cart).all() and (cart <= click).all() and (purchase < click).any()
 
 
 @pytest.mark.parametrize("heads", ["shared_bottom", "mmoe"])
