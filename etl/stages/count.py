@@ -1,7 +1,8 @@
 """The count stage: each day's impressions and clicks by value, into the `counts` table."""
 
 import json
-from collections import defaultdict
+import logging
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from clickcross.common.columns import TIME
 from clickcross.common.errors import InputError
@@ -32,6 +34,7 @@ from clickcross.features.kinds import Feature
 from clickcross.features.parsing.python_values import column_of
 from clickcross.features.stats.counts import (
     COUNT_SCHEMA,
+    UNREADABLE,
     coarse_counts,
     count_feature,
     drop_unreadable,
@@ -41,6 +44,8 @@ from clickcross.features.stats.counts import (
 from clickcross.features.stats.day_health import ColumnSummary, shows_leaks
 from clickcross.features.stats.label_counts import LabelTotals, label_totals
 from clickcross.features.stats.profiling.leaks import condensed, leak_in
+
+log = logging.getLogger(__name__)
 
 FILE_SCHEMA = pa.schema([("column", pa.string()), ("counted_as", pa.string()), *COUNT_SCHEMA])
 # In each file's footer, so that the day checks need not read the counts.
@@ -125,6 +130,23 @@ class CountStage(IncrementalStage[CountedDay]):
         self._names = [
             name for name in only or spec.features if spec.features[name].counted_as and name not in uncounted
         ]
+
+    def apply(self, plan: StagePlan) -> list[str]:
+        days = super().apply(plan)
+        for name in self._spec.vector_dims.keys() & self._names if days else ():
+            self._warn_of_unreadable(name, days)
+        return days
+
+    def _warn_of_unreadable(self, name: str, days: list[str]) -> None:
+        """A day check could only say that these vectors are missing, not why."""
+        counted = self._features[name]
+        faults = Counter[str]()
+        for counts in counted.read_counts(chain(*self._snapshot.paths(days).values())):
+            for row in counts.filter(pc.starts_with(counts["value"], UNREADABLE)).to_pylist():
+                faults[row["value"].removeprefix(UNREADABLE)] += row["impressions"]
+        for example, _ in faults.most_common(1):
+            message = "%s: %s values are not vectors of %s numbers, such as %r. They count as missing."
+            log.warning(message, name, f"{faults.total():,}", counted.feature.vector_dim, example)
 
     def summaries(self, days: Iterable[str]) -> dict[str, dict[str, ColumnSummary]]:
         """Returns the summary of each feature that is counted, by day and feature."""

@@ -10,7 +10,7 @@ from servers import server_thread
 from support import Project, day, logs_of
 
 from clickcross import jobs
-from clickcross.jobs import InputError, Scorer
+from clickcross.jobs import InputError, NeedsAttention, Scorer
 
 pytestmark = pytest.mark.slow
 
@@ -144,6 +144,14 @@ def test_drift_shows_vectors_of_another_length_or_scale(runs):
         (scorer := Scorer(runs[2].path)).predict(changed)
         found = scorer.monitor.report().features["taste"].problem
         assert problem in found if problem else not found
+
+
+def test_a_day_of_shorter_vectors_is_quarantined_with_the_cause(copy, caplog):
+    copy.deliver(f"{day(3)}.parquet", logs(3).with_columns(pl.col("taste").list.head(3)))
+    with pytest.raises(NeedsAttention, match="taste is missing in 100%"):
+        jobs.run(copy.config)
+    assert "taste: 1,333 values are not vectors of 6 numbers, such as '[3 numbers]'" in caplog.text
+    assert "look: 3 values are not vectors of 6 numbers, such as '[5 numbers]'" in caplog.text
 
 
 def test_a_changed_file_forces_a_full_retrain_which_keeps_a_forgotten_item_out(copy):
