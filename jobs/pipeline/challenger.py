@@ -6,6 +6,7 @@ from pathlib import Path
 
 from clickcross.common.errors import InputError
 from clickcross.common.paths import children, move_folder, remove
+from clickcross.etl.stages.count import CountStage
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.jobs.config.schema import Config
 from clickcross.jobs.pipeline.baselines import Baselines
@@ -26,7 +27,7 @@ from clickcross.train.engine.outcome import WEIGHTS_FILE
 from clickcross.train.evaluation import gate
 from clickcross.train.evaluation.breakdowns import calibration_curve, metrics_and_segments
 from clickcross.train.evaluation.decision import GateDecision
-from clickcross.train.evaluation.label_gate import judge_labels, with_labels
+from clickcross.train.evaluation.label_gate import LabelHoldout, judge_labels, with_labels
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,9 @@ def train_challenger(warehouse: Warehouse, plan: RunPlan, model: ModelPlan) -> N
     holdout = HoldoutRows(warehouse, events, plan.window, trained.split, config.spec)
     leaks = LeakEvidence(warehouse, plan)
     baselines = Baselines(warehouse, plan, model, holdout, leaks)
-    decision = _judge(config, holdout, baselines, trained, work)
+    totals = list(map(CountStage(warehouse, events, config.spec).label_totals, plan.window))
+    positives = {name: sum(day[name].positives for day in totals) for name in config.labels}
+    decision = _judge(config, holdout, baselines, trained, work, positives)
     refresh_history(config, warehouse, events, work, plan.options.until)
     choice = config.choice_in(warehouse.vocabulary.snapshot().record)
     Manifest(
@@ -96,7 +99,12 @@ def train_challenger(warehouse: Warehouse, plan: RunPlan, model: ModelPlan) -> N
 
 
 def _judge(
-    config: Config, holdout: HoldoutRows, baselines: Baselines, trained: TrainedWeights, work: Path
+    config: Config,
+    holdout: HoldoutRows,
+    baselines: Baselines,
+    trained: TrainedWeights,
+    work: Path,
+    window_positives: dict[str, int],
 ) -> GateDecision:
     """Scores the holdout with the challenger and its baseline, and returns the gate's decision with the metrics."""
     label_scores = holdout.score(
@@ -117,6 +125,10 @@ def _judge(
     decision = gate.judge(challenger, baseline, config.gate, baselines.suspicion(), champion)
     parents = {name: label.after for name, label in config.labels.items()}
     further = judge_labels(
-        parents, label_scores, final_scores.logits, baseline, config.gate, config.metrics, champion
+        LabelHoldout(parents, window_positives, label_scores, final_scores.logits),
+        baseline,
+        config.gate,
+        config.metrics,
+        champion,
     )
     return with_labels(decision.model_copy(update=details), further)

@@ -1,6 +1,7 @@
 """The gate's rules for the labels beside the click."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +17,20 @@ from clickcross.train.settings import GateSettings, MetricSettings
 LABEL_Z_THRESHOLD = 3
 
 
+class LabelHoldout(NamedTuple):
+    """The holdout's rows, with the challenger's predictions of the further labels."""
+
+    # Each label's parent, if it has one, and its positives in the whole window.
+    parents: Mapping[str, str | None]
+    window_positives: Mapping[str, int]
+    # From the challenger's weights before it learned the holdout.
+    scores: LabelScores
+    # From its final weights, for the holdout's first rows only.
+    final_logits: Mapping[str, torch.Tensor]
+
+
 def judge_labels(
-    parents: Mapping[str, str | None],
-    scores: LabelScores,
-    final_logits: Mapping[str, torch.Tensor],
+    holdout: LabelHoldout,
     baseline: Baseline | None,
     settings: GateSettings,
     metric_settings: MetricSettings,
@@ -28,38 +39,22 @@ def judge_labels(
     """Judges the challenger on each further label.
 
     Args:
-        parents: Each label's parent, if it has one.
-        scores: The challenger's scores of the holdout, before it learned it.
-        final_logits: Each label's logits from its final weights, for the holdout's first rows only.
+        holdout: The labels, the weights and the challenger's logits.
         baseline: A label that it does not predict is compared with a constant.
         settings: The `gate` section of the config.
         metric_settings: The `metrics` section.
         champion: How the champion did on its own holdout.
     """
-    by_label = scores.by_label()
-    baseline_logits = baseline.label_logits if baseline else {}
-    baseline_metrics = metrics_by_label(scores._replace(logits=baseline_logits).by_label(), metric_settings)
-    weights = _weights_of_known_rows(parents, scores)
+    by_label = holdout.scores.by_label()
+    baseline_scores = holdout.scores._replace(logits=baseline.label_logits if baseline else {})
+    baseline_metrics = metrics_by_label(baseline_scores.by_label(), metric_settings)
+    weights = _weights_of_known_rows(holdout.parents, holdout.scores)
     decisions = {}
     for name, metrics in metrics_by_label(by_label, metric_settings).items():
-        rows = np.flatnonzero(weights[name])
-        holdout = _holdout_of(scores.values[name], weights[name], scores.logits[name], final_logits[name])
-        reason = _too_few_labels(holdout.labels, settings)
-        is_judged = reason is None
         refusal = None
+        reason = why_not_judged = _too_few_labels(name, holdout, weights[name], settings)
         if reason is None:
-            reference = Baseline(torch.full_like(holdout.labels, holdout.base_rate).logit(), "a constant")
-            if baseline and name in baseline_logits:
-                reference = baseline._replace(logits=baseline_logits[name][rows])
-            rules = Rules(
-                holdout,
-                reference._replace(slack=LABEL_Z_THRESHOLD),
-                champion._replace(metrics=champion.labels[name])
-                if champion and name in champion.labels
-                else None,
-                settings,
-                LABEL_Z_THRESHOLD,
-            )
+            rules = _rules_for(name, holdout, weights[name], baseline, champion, settings)
             refusal = (
                 rules.worse_than_baseline()
                 or rules.below_champion()
@@ -68,7 +63,7 @@ def judge_labels(
             )
             reason = refusal or f"its logloss is {rules.loss:.4f}, and {rules.against}"
         decisions[name] = LabelDecision(
-            judged=is_judged,
+            judged=why_not_judged is None,
             passed=refusal is None,
             reason=reason,
             metrics=metrics,
@@ -87,27 +82,54 @@ def with_labels(decision: GateDecision, labels: dict[str, LabelDecision]) -> Gat
     return decision
 
 
-def _holdout_of(
-    values: np.ndarray, weights: np.ndarray, logits: torch.Tensor, final_logits: torch.Tensor
-) -> HoldoutPredictions:
-    """Returns the rows that have a weight. Their own rate stands in for the base rate."""
-    rows = np.flatnonzero(weights)
-    return HoldoutPredictions(
-        torch.from_numpy(values[rows]).double(),
-        torch.from_numpy(weights[rows]),
-        logits[rows],
-        final_logits[rows[rows < len(final_logits)]],
-        float(weights[values == 1].sum() / (weights.sum() or 1)),
-    )
-
-
-def _too_few_labels(labels: torch.Tensor, settings: GateSettings) -> str | None:
-    for value, kind in ((1, "positives"), (0, "negatives")):
-        if (count := int((labels == value).sum())) < settings.min_clicks:
-            return (
-                f"the gate needs {settings.min_clicks} {kind} (gate.min_clicks), and the holdout has {count}"
-            )
+def _too_few_labels(
+    name: str, holdout: LabelHoldout, weights: np.ndarray, settings: GateSettings
+) -> str | None:
+    values = holdout.scores.values[name]
+    counts = [
+        ("positives", "the holdout has", np.count_nonzero(weights[values == 1])),
+        ("negatives", "the holdout has", np.count_nonzero(weights[values == 0])),
+        # As when its column is new: the weights that are judged have had no chance to learn it.
+        (
+            "positives",
+            "the rows before the holdout have",
+            holdout.window_positives[name] - np.count_nonzero(values == 1),
+        ),
+    ]
+    for kind, where, count in counts:
+        if count < settings.min_clicks:
+            return f"the gate needs {settings.min_clicks} {kind} (gate.min_clicks), and {where} {count}"
     return None
+
+
+def _rules_for(
+    name: str,
+    holdout: LabelHoldout,
+    weights: np.ndarray,
+    baseline: Baseline | None,
+    champion: ChampionMetrics | None,
+    settings: GateSettings,
+) -> Rules:
+    """Returns the click's rules, for this label's rows that have a weight. The constant is their own rate."""
+    rows = np.flatnonzero(weights)
+    values = holdout.scores.values[name]
+    final_logits = holdout.final_logits[name]
+    predictions = HoldoutPredictions(
+        torch.from_numpy(values[rows]),
+        torch.from_numpy(weights[rows]),
+        holdout.scores.logits[name][rows],
+        final_logits[rows[rows < len(final_logits)]],
+        float(weights[values == 1].sum() / weights.sum()),
+    )
+    reference = Baseline(torch.full([len(rows)], predictions.base_rate).logit(), "a constant")
+    if baseline and name in baseline.label_logits:
+        reference = baseline._replace(logits=baseline.label_logits[name][rows])
+    record = (
+        champion._replace(metrics=champion.labels[name]) if champion and name in champion.labels else None
+    )
+    return Rules(
+        predictions, reference._replace(slack=LABEL_Z_THRESHOLD), record, settings, LABEL_Z_THRESHOLD
+    )
 
 
 def _weights_of_known_rows(parents: Mapping[str, str | None], scores: LabelScores) -> dict[str, np.ndarray]:

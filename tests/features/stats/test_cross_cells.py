@@ -39,3 +39,20 @@ def test_cells_that_spill_are_capped_as_all_at_once(spilling, max_cells):
     cells, distinct = limit_cells(parts, 3, max_cells, lambda shard: sizes.append(len(shard)))
     assert {row[:3]: row[3] for row in cells.rows()} == dict(whole + rest)
     assert distinct == sum(sizes) == len(ranked) > 5 * max(sizes)
+
+
+def test_the_counts_of_further_labels_survive_spilling_and_pooling(monkeypatch):
+    monkeypatch.setattr(aggregation, "MERGE_AFTER_ROWS", 100)
+    rng = np.random.default_rng(0)
+    values = {
+        f"value_{number}": rng.integers(size, size=2000).astype(str) for number, size in ((1, 3), (2, 300))
+    }
+    counts = {
+        name: rng.integers(9, size=2000)
+        for name in ("impressions", "clicks", "成交_known", "value_positives")
+    }
+    rows = pl.DataFrame(values | counts)
+    cells, _ = limit_cells(rows.iter_slices(200), 2, 50)
+    assert len(cells) <= 50
+    totals = [table.drop("value_2").group_by("value_1").sum().sort("value_1") for table in (cells, rows)]
+    assert totals[0].equals(totals[1])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from datetime import timedelta
 
 import numpy as np
 import polars as pl
@@ -12,6 +13,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 from support import CONFIG, Project, day, logs_of
 
 from clickcross import jobs
+from clickcross.etl.spark import tasks
+from clickcross.etl.stages.events import Events
 from clickcross.jobs import InputError, NeedsAttention
 from clickcross.jobs.cli.summaries.crosses import format_cross
 from clickcross.jobs.cli.summaries.experiments import format_comparison
@@ -233,3 +236,26 @@ def test_init_writes_the_labels_and_makes_no_features_of_them(tmp_path):
     jobs.ingest(config)
     with pytest.raises(InputError, match=r"set labels\.Was_paid\.empty to negative"):
         jobs.check_days(config.with_values({"labels.Was_paid.empty": "unknown"}))
+
+
+def test_labels_that_may_still_arrive_fail_no_day(tmp_path, monkeypatch):
+    project = Project(tmp_path, source=CONFIG["source"] | {"label_delay": "16h"}, labels=LABELS)
+    for number in range(1, 4):
+        project.deliver(f"{day(number)}.csv", labelled(number))
+    pending = labelled(4).with_columns(pl.when(pl.col("time").dt.hour() < 8).then("long").alias("long"))
+    project.deliver(f"{day(4)}.csv", pending)
+    jobs.ingest(project.config)
+    checked = jobs.check_days(project.config)
+    rows = expected(range(1, 5))
+    mature = rows.filter(pl.col("time") < rows["time"].max() - timedelta(hours=16))
+    assert (checked.window[-1], checked.labels["long"].positives) == (day(4), mature["long"].sum())
+
+    # A large holdout is gathered by tasks first.
+    monkeypatch.setattr(tasks, "DRIVER_ROWS", 0)
+    config = jobs.load_config(project.config)
+    events = Events(config.open_warehouse(), config.source)
+    parts = events.rows_in(checked.window, range(events.label_watermark), [], config.spec)
+    assert (
+        np.concatenate([part.further["bought"] for part in parts]).tolist()
+        == mature["bought"].fill_null(-1).to_list()
+    )

@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from clickcross.train.evaluation.breakdowns import Scores
 from clickcross.train.evaluation.decision import GateDecision
 from clickcross.train.evaluation.gate import Baseline, ChampionMetrics
-from clickcross.train.evaluation.label_gate import judge_labels, with_labels
+from clickcross.train.evaluation.label_gate import LabelHoldout, judge_labels, with_labels
 from clickcross.train.evaluation.labels import LabelScores, metrics_by_label, scores_by_label
 from clickcross.train.settings import GateSettings, MetricSettings
 
@@ -26,11 +26,11 @@ def holdout(seed=0, shift=-1.0, unknown=0.0):
     return scores, bought, (p_click * p_after).logit()
 
 
-def decide(clicks, bought, logits, baseline=None, final=None, champion=None):
+def decide(clicks, bought, logits, baseline=None, final=None, champion=None, learned=1000):
+    scores = LabelScores(clicks, {"bought": logits}, {"bought": bought})
+    positives = {"bought": learned + (bought == 1).sum()}
     return judge_labels(
-        {"bought": "click"},
-        LabelScores(clicks, {"bought": logits}, {"bought": bought}),
-        {"bought": logits if final is None else final},
+        LabelHoldout({"bought": "click"}, positives, scores, {"bought": logits if final is None else final}),
         Baseline(clicks.logits, label_logits={} if baseline is None else {"bought": baseline}),
         GateSettings(),
         MetricSettings(),
@@ -106,3 +106,10 @@ def test_a_label_with_too_few_positives_blocks_nothing(value):
     decision = decide(clicks, bought, truth + 5, truth)
     assert (decision.judged, decision.passed) == (False, True)
     assert "needs 20 positives" in decision.reason
+
+
+def test_a_label_that_is_known_only_in_the_holdout_is_not_judged():
+    clicks, bought, _ = holdout()
+    decision = decide(clicks, bought, torch.zeros(ROWS), learned=0)
+    assert (decision.judged, decision.passed) == (False, True)
+    assert decision.reason.endswith("the rows before the holdout have 0")
