@@ -12,6 +12,7 @@ from clickcross.common.errors import InputError
 from clickcross.etl.ingest.load.due_files import merged_columns
 from clickcross.etl.ingest.sources.discovery import SourceFile
 from clickcross.etl.readers.base import LogFile, OnMalformed
+from clickcross.features.encoding.labels import label_columns
 from clickcross.features.encoding.rows import RawRows
 from clickcross.features.parsing.labels import LabelReader
 from clickcross.features.parsing.values import text_type
@@ -46,23 +47,24 @@ def open_logs(
             file = file._replace(constants=constants)
         log = file.open(source, expected)
         if log.is_positional and not source.sql:
-            log = _named_by_position(log, model.manifest.columns, source)
+            log = _named_by_position(log, model, source)
         log = log.with_spellings([*names, *source.query_words], source.sql or "")
         logs.append(log)
         names |= dict.fromkeys(log.columns)
     return logs
 
 
-def _named_by_position(log: LogFile, columns: list[str], source: Source) -> LogFile:
-    """Names the columns of a file with no header. It may lack the label, which shifts every later column."""
-    trained_on = [name for name in columns if re.fullmatch(r"c\d+", name)]
+def _named_by_position(log: LogFile, model: Preparer, source: Source) -> LogFile:
+    """Names the columns of a file with no header. It may lack the labels, which shifts every later column."""
+    trained_on = [name for name in model.manifest.columns if re.fullmatch(r"c\d+", name)]
     if len(log.stored) == len(trained_on):
         return log
     label_index = trained_on.index(find_column(source.label, trained_on) or source.label)
-    if len(log.stored) == len(trained_on) - 1:
+    labels = [source.label, *label_columns(model.encoding.spec.labels).values()]
+    names = [name for name in trained_on if not find_column(name, labels)]
+    if len(log.stored) == len(names):
         first_batch = next(log.batches(raise_on_malformed(log.path)))
-        if label_index == len(log.stored) or not _could_be_labels(first_batch[label_index], source):
-            names = trained_on[:label_index] + trained_on[label_index + 1 :]
+        if label_index >= len(log.stored) or not _could_be_labels(first_batch[label_index], source):
             return replace(log, stored=pa.schema([(name, pa.string()) for name in names]))
     raise InputError(
         f"{log.path} has no header and {len(log.stored)} columns, but the model's had {len(trained_on)}, "

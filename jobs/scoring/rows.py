@@ -18,6 +18,7 @@ from clickcross.etl.ingest.sources.discovery import SourceFile, SourcePath
 from clickcross.etl.ingest.sources.table_copies import copy_table_files
 from clickcross.etl.readers.base import LogFile
 from clickcross.etl.spark.session import use_spark
+from clickcross.features.encoding.labels import label_columns
 from clickcross.jobs.config.schema import Config, ConfigLike, load_config
 from clickcross.jobs.scoring.inputs import open_logs, shared_schema
 from clickcross.jobs.scoring.sql_step import needs_query, query_results
@@ -70,7 +71,10 @@ class OpenRows:
         if not sql:
             return None
         logs = _query_config(self.config, self.model, self.logs).logs
-        return query_results(self.files, self.logs, logs, self.scratch, manifest.query_schema, is_labelled)
+        further = label_columns(self.model.encoding.spec.labels).values()
+        return query_results(
+            self.files, self.logs, logs, self.scratch, manifest.query_schema, is_labelled, further
+        )
 
 
 @contextmanager
@@ -110,7 +114,7 @@ def open_rows(
 
 
 def report_problems(problems: Problems) -> dict[str, int]:
-    """Warns of truncated lists, and returns for each feature how many of its values were not numbers."""
+    """Warns of truncated lists, and returns for each feature how many of its values could not be read."""
     for name, values in problems.truncated.items():
         logger.warning("%s: %s values were past max_length, and are left out.", name, f"{values:,}")
     return {name: count for name, (count, _) in problems.unreadable.items()}

@@ -1,7 +1,7 @@
 """Runs the SQL step on raw logs that are to be scored."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import date
 from pathlib import Path
 
@@ -68,12 +68,19 @@ def query_results(
     scratch: Path,
     query_schema: str | None,
     is_labelled: bool = False,
+    further_labels: Collection[str] = (),
 ) -> Iterator[list[LogFile]]:
     """Runs the query, and yields each file's result. Result rows keep the row numbers of the input.
 
-    With `is_labelled`, the label is needed, so nothing stands in for it or for a table of outcomes.
+    With `is_labelled`, the labels are needed, so nothing stands in for them or for a table of outcomes.
+    `further_labels` has the columns of those beside the click.
     """
     source = logs.source.model_copy(update={"max_reject_share": 0})
+    schema = schema_of_text(query_schema) if query_schema else None
+    # Rows to score have no labels yet, but the query may refer to those that the logs had.
+    labels = [name for name in further_labels if schema and match_column(name, schema.names)]
+    if not re.search(rf"(?i)\bAS\s+`?{re.escape(source.label)}\b", str(source.sql)):
+        labels.append(source.label)
     due = []
     if not is_labelled:
         logs = logs._replace(tables=_ScoringSideTables(source, logs.path.base))
@@ -84,13 +91,12 @@ def query_results(
                 raise InputError(
                     f"{file.name} cannot be scored: the table {name!r} has no file for {file.day}."
                 )
-        # Rows to score have no label yet, but the query may refer to it.
-        if not is_labelled and not re.search(rf"(?i)\bAS\s+`?{re.escape(source.label)}\b", str(source.sql)):
-            log = log.with_constants({**log.constants, source.label: pa.scalar(None, pa.string())})
+        if not is_labelled:
+            log = log.with_constants({**log.constants, **dict.fromkeys(labels, pa.scalar(None, pa.string()))})
         due.append(DueFile(file, delivery_of(file, source), fragments_of(file, log)))
     job = QueryInputWriter(source, Table(scratch / "rejects", None, None), scratch, scratch)
     try:
-        results = run_sql_step(due, logs, job, schema_of_text(query_schema) if query_schema else None)
+        results = run_sql_step(due, logs, job, schema)
     except CorruptFilesError as error:
         raise InputError(str(error)) from None
     return ([piece.log for piece in result.fragments] for result in results)

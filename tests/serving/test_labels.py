@@ -16,6 +16,7 @@ from support import fitted
 from clickcross import jobs
 from clickcross.common.errors import InputError
 from clickcross.jobs import Scorer
+from clickcross.serving.bundle import Manifest
 from clickcross.serving.mlflow_model import save_model
 
 pytestmark = pytest.mark.slow
@@ -103,6 +104,22 @@ def test_score_adds_each_column_and_overwrites_none(scorer, frame, expected, tmp
     frame.with_columns(P_liked=0).write_csv(tmp_path / "rows.csv")
     with pytest.raises(InputError, match="has a column 'p_liked' already"):
         jobs.score(tmp_path / "rows.csv", tmp_path / "again.parquet", model=scorer.folder)
+
+
+def test_rows_without_a_header_may_lack_all_the_labels(frame, tmp_path):
+    rows = frame.select(c0="clicked", c1="bought", c2="item", c3="user_id")
+    spec = {"features": {"c2": {"type": "id"}, "c3": {"type": "id"}}, "labels": {"bought": {"column": "c1"}}}
+    bundle = untrained_bundle(tmp_path, fitted(spec, rows.to_dict(as_series=False)), name="lr")
+    manifest = Manifest.load(bundle)
+    manifest.columns = rows.columns
+    manifest.config["source"] = {"path": "logs", "label": "c0", "header": False}
+    manifest.save(bundle)
+    for given in (rows, rows.drop("c0", "c1")):
+        given.write_csv(tmp_path / "rows.csv", include_header=False)
+        scored = pl.read_csv(jobs.score(tmp_path / "rows.csv", tmp_path / "out.csv", model=bundle).out)
+        np.testing.assert_allclose(
+            scored["p_bought"], Scorer(bundle).predict_labels(rows)["p_bought"], rtol=1e-5
+        )
 
 
 def test_evaluate_names_a_label_that_the_rows_lack(scorer, frame, tmp_path, cli):

@@ -163,11 +163,12 @@ def test_raw_logs_are_scored_through_the_sql_step(tmp_path):
         "path": "logs/a.csv",
         "label": "clicked",
         "tables": {"kinds": {"path": "logs/kinds.txt", "separator": "=>", "null": ["?"]}},
-        "sql": "SELECT clicked, slot, kind FROM logs LEFT JOIN kinds USING (device) WHERE age IS NOT NULL",
+        "sql": "SELECT clicked, liked, slot, kind FROM logs LEFT JOIN kinds USING (device) WHERE age IS NOT NULL",
     }
     features = {"slot": {"type": "id"}, "kind": {"type": "id"}}
-    project = Project(tmp_path, source=source, features=features, crosses={})
-    project.deliver("a.csv", logs_of(0))
+    # The rows to score lack the further label that the query selects.
+    project = Project(tmp_path, source=source, features=features, crosses={}, labels=["liked"])
+    project.deliver("a.csv", logs_of(0).with_columns(liked=pl.int_range(pl.len()) % 3 == 0))
     project.deliver("kinds.txt", "device=>kind\nphone=>small\ntablet=>?\n")
     model = jobs.run(project.config, promote=False).path
     assert set(project.table("events")["kind"]) == {"small", None}
@@ -182,7 +183,7 @@ def test_raw_logs_are_scored_through_the_sql_step(tmp_path):
         return result.filtered, pl.read_csv(result.out)
 
     filtered, out = scored(raw, config=project.config)
-    assert (filtered, out.columns) == (raw["age"].null_count(), [*raw.columns, "p_click"])
+    assert (filtered, out.columns) == (raw["age"].null_count(), [*raw.columns, "p_click", "p_liked"])
     assert out["p_click"].to_list() == pytest.approx(expected.set(raw["age"].is_null(), None).to_list())
     assert scored(joined)[1]["p_click"].to_list() == pytest.approx(expected.to_list())
     with pytest.raises(InputError, match=r"lacks the column 'kind', which source\.sql makes.*-c"):
