@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 
 # Small, so that a block of the training stream mixes rows from many parts of the window.
 ROW_GROUP_ROWS = 32_768
+SEQUENCE_WRITE_ITEMS = 16_384
 # A task writes one file.
 MIN_TASK_ROWS, MAX_TASK_ROWS = 250_000, 4_000_000
 TYPES = {"id": pa.int32(), "number": pa.float32(), "bag": BAG_TYPE, "vector": VECTOR_TYPE}
@@ -64,6 +65,8 @@ class EncodeJob(NamedTuple):
     schema: pa.Schema
     # The history tables, by day and feature.
     history: dict[str, dict[str, Path]]
+    # The columns of `schema` that hold sequences from the logs.
+    sequence_columns: list[str]
 
 
 class EncodeStage(IncrementalStage[EncodedDay]):
@@ -142,6 +145,7 @@ class EncodeStage(IncrementalStage[EncodedDay]):
             self._events.stored_columns(self._spec.columns),
             pa.schema([*metadata, (ENCODING, pa.string()), *fields, *labels]),
             self._histories.files(self._encoding_folder, days),
+            [self.columns[name] for name in self._spec.log_sequences],
         )
         readers = {day: self._events.labels(self._spec, day, self._day_checks.is_usable(day)) for day in days}
         tasks = [EncodeTask(day, groups, readers[day]) for day, groups in _runs(self._events, days)]
@@ -184,6 +188,8 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[st
     truncated = Counter[str]()
     integers = [field.name for field in job.schema if field.type in (pa.int32(), pa.int64())]
     bags = [f"{field.name}.list.element" for field in job.schema if field.type == BAG_TYPE]
+    # A sequence repeats each weight for all of a row's items. LZ4 packs those faster than a dictionary does.
+    repeated = [f"{column}.list.element.weight" for column in job.sequence_columns]
     with parquet_writer(
         job.table.path / path,
         job.schema,
@@ -192,12 +198,13 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[st
             ENCODING,
             WEIGHT,
             *map(label_column, task.labels.labels),
-            *(f"{bag}.weight" for bag in bags),
+            *{f"{bag}.weight" for bag in bags}.difference(repeated),
         ],
         write_statistics=[FILE, ROW, ORDER],
         # Packs ids into the bits that they need, which beats a general compressor in speed and size.
         column_encoding=dict.fromkeys([*integers, *(f"{bag}.id" for bag in bags)], "DELTA_BINARY_PACKED"),
-        compression="none",
+        compression=dict.fromkeys(repeated, "lz4") or "none",
+        write_batch_size=SEQUENCE_WRITE_ITEMS if repeated else None,
     ) as writer:
         for group in task.groups:
             metadata = pa.table(group.read(METADATA_COLUMNS))

@@ -21,6 +21,8 @@ from clickcross.features.kinds.log_sequence import single_id_error, time_column
 MAX_CROSS_WIDTH = 4096
 # Rows are processed in slices, in which no field can have more items than this.
 SLICE_ITEMS = 1 << 24
+# Sequences from the logs fill their width, and arrays that large would each need new pages from the system.
+SEQUENCE_SLICE_ROWS = 1 << 15
 
 
 def _parse_feature(entry: Any) -> Feature:
@@ -64,21 +66,8 @@ class Definitions(Settings):
                 if name in self.features and (why := self.features[name].member_error(self.features[member])):
                     raise ValueError(f"{name!r} uses {member!r}, which {why}.")
             self._require_combinable(name)
-        for name, sequence in self.log_sequences.items():
-            if sequence.of not in self.features:
-                hint = suggestion(sequence.of, self.features)
-                raise ValueError(f"{name!r} uses {sequence.of!r}, which is not a feature. {hint}")
-            if why := single_id_error(self.features[sequence.of]):
-                raise ValueError(f"{name!r} uses {sequence.of!r}, which {why}.")
-        for name in self.histories:
-            for member in set(self.members_of(name)).intersection(self.from_log_sequences):
-                raise ValueError(f"{name!r} cannot count {member!r}, which depends on earlier rows itself.")
-        for name, columns in self.passed_columns.items():
-            for column in (column for column in columns if find_column(column, self.columns)):
-                raise ValueError(
-                    f"a caller passes the newest items of {name!r} in {column!r}, which a feature reads too. "
-                    "Rename the sequence."
-                )
+        if self.log_sequences:
+            self._require_usable_log_sequences()
         resolved = self.model_copy(update={"features": with_inherited_options(self.features)})
         for name in self.fields:
             if resolved._width_of(name) > MAX_CROSS_WIDTH:
@@ -92,6 +81,24 @@ class Definitions(Settings):
                     f"{name!r} needs a query for attention. Name the candidate's feature, as in shares: item_id."
                 )
         return self
+
+    def _require_usable_log_sequences(self) -> None:
+        for name, sequence in self.log_sequences.items():
+            if sequence.of not in self.features:
+                hint = suggestion(sequence.of, self.features)
+                raise ValueError(f"{name!r} uses {sequence.of!r}, which is not a feature. {hint}")
+            if why := single_id_error(self.features[sequence.of]):
+                raise ValueError(f"{name!r} uses {sequence.of!r}, which {why}.")
+        uncounted = set(self.from_log_sequences)
+        for name in self.histories:
+            for member in uncounted.intersection(self.members_of(name)):
+                raise ValueError(f"{name!r} cannot count {member!r}, which depends on earlier rows itself.")
+        for name, columns in self.passed_columns.items():
+            for column in (column for column in columns if find_column(column, self.columns)):
+                raise ValueError(
+                    f"a caller passes the newest items of {name!r} in {column!r}, which a feature reads too. "
+                    "Rename the sequence."
+                )
 
     def _require_combinable(self, field: str) -> None:
         members = {name: self.features[name] for name in self.members_of(field)}
@@ -132,7 +139,8 @@ class Definitions(Settings):
     @property
     def from_log_sequences(self) -> list[str]:
         """The sequences that are built from the logs, and the features that are computed from them."""
-        sequences = self.log_sequences
+        if not (sequences := self.log_sequences):
+            return []
         return [name for name in self.features if sequences.keys() & [name, *self.members_of(name)]]
 
     @property
@@ -333,10 +341,15 @@ class Spec(Definitions, StoredSettings):
 
     def slices(self, rows: int) -> Iterator[slice]:
         """Returns slices that cover this many rows, each small enough to encode in bounded memory."""
-        step = SLICE_ITEMS // self._widest
+        step = self._slice_rows
         return (slice(start, start + step) for start in range(0, max(rows, 1), step))
 
     @cached_property
+    def _slice_rows(self) -> int:
+        rows = SLICE_ITEMS // self._widest
+        return min(rows, SEQUENCE_SLICE_ROWS) if self.log_sequences else rows
+
+    @property
     def _widest(self) -> int:
         # Histories are computed together, through several arrays of 64-bit numbers.
         # So are vectors. A slice of them is also a row group, of which a block of the stream must hold several.

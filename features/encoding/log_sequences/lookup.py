@@ -17,6 +17,7 @@ from clickcross.features.encoding.log_sequences.passed_items import TimeReader, 
 from clickcross.features.encoding.log_sequences.table import KNOWN_UNTIL, LIST_PREFIX, hashes_of
 from clickcross.features.encoding.rows import RowReader
 from clickcross.features.encoding.spec import Spec
+from clickcross.features.parsing.python_values import ListColumns
 from clickcross.features.parsing.times import micros_of
 from clickcross.features.parsing.values import Values
 
@@ -40,6 +41,8 @@ class SequenceLookup:
     def __init__(self, spec: Spec, name: str, table: pa.Table, read_times: TimeReader | None = None) -> None:
         self._members = {member: spec.log_sequences[member] for member in (name, *spec.sequences[name])}
         self._sequence = spec.log_sequences[name]
+        self._key = spec.features[str(self._sequence.by)]
+        self._key_columns = spec.columns_of(name)
         self._short_lag = self._sequence.short_lag
         self._read_times = None if self._short_lag is None else read_times
         self._known_until = int(table.schema.metadata[KNOWN_UNTIL])
@@ -62,7 +65,7 @@ class SequenceLookup:
             InputError: The items that a caller passed are misaligned, or their times are unreadable.
         """
         last = self._sequence.last
-        keys = hashes_of(reader.values(str(self._sequence.by)))
+        keys = self._key_hashes(reader)
         positions = self._index.find(keys)
         starts = self._offsets[positions]
         stops = self._offsets[positions + 1]
@@ -79,6 +82,13 @@ class SequenceLookup:
         passed = _Spans(*_newest_between(times, offsets[:-1], offsets[1:], oldest, cutoffs, last))
         stored = stored._replace(lengths=np.minimum(stored.lengths, last - passed.lengths))
         return self._gather(stored, passed, lists)
+
+    def _key_hashes(self, reader: RowReader) -> np.ndarray:
+        columns = reader.raw.columns
+        plain = None
+        if type(columns) is ListColumns and not reader.null:
+            plain = self._key.read_plain(columns, self._key_columns)
+        return hashes_of(reader.values(str(self._sequence.by))) if plain is None else plain.distinct
 
     def _gather(
         self, stored: _Spans, passed: _Spans | None = None, passed_lists: list[Values] | None = None
@@ -141,6 +151,7 @@ def _copy_spans(
     source: np.ndarray, stops: np.ndarray, lengths: np.ndarray, target: np.ndarray, places: np.ndarray
 ) -> None:
     for row in range(len(stops)):
-        start = stops[row] - lengths[row]
-        for item in range(lengths[row]):
-            target[places[row] + item] = source[start + item]
+        items = source[stops[row] - lengths[row] : stops[row]]
+        place = target[places[row] :]
+        for item in range(len(items)):
+            place[item] = items[item]

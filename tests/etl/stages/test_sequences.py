@@ -241,6 +241,7 @@ def test_scoring_equals_training_with_a_bundle_of_any_age(tmp_path, seed):
     ]
     assert logs.sequences(selector.raw(as_text)) == expected
     assert [logs.sequences(selector.raw([row]))[0] for row in rows] == expected
+    assert logs.sequences(selector.raw(pa.Table.from_pylist(as_text))) == expected
     assert logs.sequences(selector.raw([])) == []
 
 
