@@ -88,6 +88,8 @@ def test_from_a_first_run_to_forget(tmp_path):
     champion = Scorer(project.warehouse / "models/champion")
     assert str(champion.served_history.day - timedelta(1)) == day(3)
 
+    assert len(jobs.show_cross("slot,knows", project.config).cells)
+
     holders = {
         path.relative_to(project.warehouse).parts[0] for path in files_with_the_secret(project.warehouse)
     }

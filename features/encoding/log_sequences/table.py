@@ -13,7 +13,7 @@ import pyarrow as pa
 from clickcross.common.errors import InputError
 from clickcross.common.hashing import absorb, hash_texts
 from clickcross.common.kernels import kernel
-from clickcross.common.parquet import single_array, write_parquet
+from clickcross.common.parquet import parquet_writer, single_array
 from clickcross.common.paths import atomically
 from clickcross.common.row_order import DRAW_BITS, NEWEST, UNDATED
 from clickcross.features.encoding.rows import RawRows, RowReader
@@ -173,14 +173,16 @@ def write_table(table: pa.Table, path: Path, known_until: int = 0) -> None:
         _without_unused_values(single_array(table[name])) if name in lists else table[name]
         for name in table.column_names
     ]
-    with atomically(path) as draft:
-        write_parquet(
-            draft,
-            pa.table(columns, table.column_names, metadata={KNOWN_UNTIL: str(known_until)}),
-            use_dictionary=lists,
-            column_encoding={"time": "DELTA_BINARY_PACKED", "day": "DELTA_BINARY_PACKED"},
-            write_statistics=False,
-        )
+    stored = pa.table(columns, table.column_names, metadata={KNOWN_UNTIL: str(known_until)})
+    encodings = dict.fromkeys(["time", "day"], "DELTA_BINARY_PACKED")
+    with (
+        atomically(path) as draft,
+        parquet_writer(
+            draft, stored.schema, use_dictionary=lists, column_encoding=encodings, write_statistics=False
+        ) as writer,
+    ):
+        # Each further row group would repeat the whole dictionaries.
+        writer.write_table(stored, MAX_ITEMS)
 
 
 def _without_unused_values(column: pa.DictionaryArray) -> pa.DictionaryArray:

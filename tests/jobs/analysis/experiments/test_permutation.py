@@ -7,8 +7,9 @@ from support import day, logs_of, released_project
 
 from clickcross.etl.stages.events import LabelledRows
 from clickcross.features.encoding.spec import Spec
+from clickcross.features.ragged import Bag
 from clickcross.jobs import Scorer
-from clickcross.jobs.analysis.experiments.permutation import derived_fields, permuted_logits
+from clickcross.jobs.analysis.experiments.permutation import _donated, derived_fields, permuted_logits
 from clickcross.serving.history_features import ServedHistory
 
 
@@ -52,3 +53,15 @@ def test_a_source_is_permuted_across_days_with_its_derived_fields_and_a_cross_al
     ]
     expected = scorer.predictor.logits(scorer.raw(rows)) - weights + weights[donors]
     torch.testing.assert_close(found["device_x_slot"], expected)
+
+
+def test_the_lists_of_a_permuted_sequence_stay_aligned():
+    spec = Spec(features={"seen": {"type": "sequence"}, "brands": {"type": "sequence", "beside": "seen"}})
+    seen = Bag(np.array([0, 3, 5]), np.arange(5), np.ones(5))
+    fields = {"seen": seen, "brands": seen._replace(ids=10 + seen.ids)}
+
+    def permuted(name):
+        return {field: bag.ids.tolist() for field, bag in _donated(spec, fields, name, np.array([1, 0])).items()}
+
+    assert permuted("seen") == {"seen": [3, 4, 0, 1, 2], "brands": [13, 14, 10, 11, 12]}
+    assert permuted("brands") == {"brands": [13, 14, 13, 10, 11]}
