@@ -61,7 +61,9 @@ def test_the_lists_of_a_permuted_sequence_stay_aligned():
     fields = {"seen": seen, "brands": seen._replace(ids=10 + seen.ids)}
 
     def permuted(name):
-        return {field: bag.ids.tolist() for field, bag in _donated(spec, fields, name, np.array([1, 0])).items()}
+        return {
+            field: bag.ids.tolist() for field, bag in _donated(spec, fields, name, np.array([1, 0])).items()
+        }
 
     assert permuted("seen") == {"seen": [3, 4, 0, 1, 2], "brands": [13, 14, 10, 11, 12]}
     assert permuted("brands") == {"brands": [13, 14, 13, 10, 11]}
