@@ -1,16 +1,17 @@
 """What sequences gain on real logs that are split by time, beside DeepCTR-Torch's DIN. Prints Markdown tables."""
 
 import argparse
+import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import polars as pl
 
-from benchmarks import real_sets
+from benchmarks import deepctr_din, real_sets
 from benchmarks.lines import HEADER, rated
-from benchmarks.measuring import measure
 from benchmarks.real_sets import RealSet
 from clickcross import jobs
 from clickcross.jobs.config.schema import Config
@@ -99,15 +100,15 @@ def compare(name: str, logs: Logs, folder: Path, options: argparse.Namespace) ->
         run = jobs.run(config, promote=False)
         results[title] = run.metrics | {"epochs": run.epochs, "rows_per_second": run.rows_per_second}
         report(title, results[title], results["no sequences"]["auc"])
-    notes = [f"{rows:,} {part} rows of {len(logs.rows.train):,}" for part, rows in run.rows.items()]
+    split = ", ".join(f"{part} {rows:,}" for part, rows in run.rows.items())
+    note = f"\nOf {len(logs.rows.train):,} rows: {split}."
     if options.alone:
-        print("\n" + ", ".join(notes))
+        print(note)
         return
-    peer = measure("deepctr_din.train", immediate, SEQUENCE)
+    with redirect_stdout(sys.stderr):
+        peer = deepctr_din.train(immediate, SEQUENCE)
     report("`lag: 0s`, DeepCTR-Torch's DIN", peer, results["no sequences"]["auc"])
-    print(
-        f"\n{', '.join(notes)}. Before it learned the validation rows, the peer had {peer['stopped_auc']:.4f}."
-    )
+    print(f"{note} Before it learned the validation rows, the peer had {peer['stopped_auc']:.4f}.")
     print("\n" + HEADER)
     for title in list(configs)[-2:]:
         rates = results[title]["rows_per_second"], "DeepCTR-Torch's DIN", peer["rows_per_second"]
