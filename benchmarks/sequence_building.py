@@ -93,7 +93,7 @@ def checksums(folder: Path, time_column: str, vocabulary: np.ndarray | None = No
         for batch in pq.ParquetFile(path).iter_batches(columns=[time_column, "seen"]):
             offsets = ragged.offsets_in(batch["seen"])
             items = batch["seen"].flatten()
-            items = items.to_numpy() if vocabulary is None else vocabulary[items.field("id").to_numpy()]
+            items = items.to_numpy() if vocabulary is None else vocabulary[items.to_numpy()]
             sums.append(np.diff(ragged.offsets_of(items * factors[ragged.positions_of(offsets)])[offsets]))
             times.append(batch[time_column].cast(pa.int64()).to_numpy())
     return np.concatenate(sums)[np.argsort(np.concatenate(times))]

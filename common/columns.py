@@ -26,7 +26,13 @@ METADATA_COLUMNS = (LABEL, WEIGHT, TIME, FILE, ROW, ORDER)
 COUNTS = ["impressions", "clicks"]
 
 # A pattern for the start of the type that each shape has in `features`.
-STORED_AS = {"id": "int32", "number": "float", "bag": r"list<\w+: struct", "vector": r"list<\w+: float"}
+STORED_AS = {
+    "id": "int32",
+    "number": "float",
+    "bag": r"list<\w+: struct",
+    "sequence": r"list<\w+: int32",
+    "vector": r"list<\w+: float",
+}
 
 _UNSAFE = re.compile(r"\W|^_|^d(?=t$)", re.IGNORECASE)
 

@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 BAG_TYPE = pa.list_(pa.struct([("id", pa.int32()), ("weight", pa.float32())]))
+# A bag whose weights are those of the mean. Without them it is written in half the time.
+SEQUENCE_TYPE = pa.list_(pa.int32())
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -28,6 +30,12 @@ def rows_of(offsets: np.ndarray) -> np.ndarray:
 def positions_of(offsets: np.ndarray) -> np.ndarray:
     """Returns each item's position in its row."""
     return np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
+
+
+def mean_weights(offsets: np.ndarray) -> np.ndarray:
+    """Returns for each item 1 over its row's length, as float32. No row may be empty."""
+    lengths = np.diff(offsets)
+    return np.repeat((1 / lengths).astype(np.float32), lengths)
 
 
 def take(offsets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -73,8 +81,11 @@ class Bag(NamedTuple):
 
     @classmethod
     def of(cls, column: pa.Array) -> "Bag":
-        """Returns the bag in a column of `BAG_TYPE`."""
-        return cls(offsets_in(column), *(part.to_numpy() for part in column.flatten().flatten()))
+        """Returns the bag in a column of `BAG_TYPE` or `SEQUENCE_TYPE`."""
+        offsets = offsets_in(column)
+        if column.type.value_type == SEQUENCE_TYPE.value_type:
+            return cls(offsets, column.flatten().to_numpy(), mean_weights(offsets))
+        return cls(offsets, *(part.to_numpy() for part in column.flatten().flatten()))
 
     @classmethod
     def joined(cls, bags: Sequence["Bag"]) -> "Bag":
@@ -92,6 +103,10 @@ class Bag(NamedTuple):
         """Returns a column of `BAG_TYPE`."""
         items = pa.StructArray.from_arrays([self.ids, self.weights], fields=list(BAG_TYPE.value_type))
         return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), items)
+
+    def ids_to_arrow(self) -> pa.Array:
+        """Returns a column of `SEQUENCE_TYPE`."""
+        return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), self.ids, SEQUENCE_TYPE)
 
 
 NO_BAG = Bag(np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32))

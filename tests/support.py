@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tarfile
+from dataclasses import replace
 from datetime import date, timedelta
 from itertools import chain
 from pathlib import Path
@@ -129,7 +130,7 @@ def fitted(spec, columns, labels=None, times=None):
 
 def encoded(encoding, columns, times=None):
     """Each field as a list. A bag's row is a list of (id, weight)."""
-    fields = encoding.encode(raw_of(columns, times)).to_arrow()
+    fields = replace(encoding.encode(raw_of(columns, times)), unweighted=()).to_arrow()
     return {
         name: [
             [tuple(item.values()) for item in row] if isinstance(row, list) else row for row in field.tolist()

@@ -35,16 +35,23 @@ from clickcross.features.encoding.encoded import VECTOR_TYPE
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import load_history_tables
 from clickcross.features.encoding.spec import Spec
-from clickcross.features.ragged import BAG_TYPE
+from clickcross.features.ragged import BAG_TYPE, SEQUENCE_TYPE
 
 log = logging.getLogger(__name__)
 
 # Small, so that a block of the training stream mixes rows from many parts of the window.
 ROW_GROUP_ROWS = 32_768
+# Arrow's default of 1,024 makes long lists slow to write.
 SEQUENCE_WRITE_ITEMS = 16_384
 # A task writes one file.
 MIN_TASK_ROWS, MAX_TASK_ROWS = 250_000, 4_000_000
-TYPES = {"id": pa.int32(), "number": pa.float32(), "bag": BAG_TYPE, "vector": VECTOR_TYPE}
+TYPES = {
+    "id": pa.int32(),
+    "number": pa.float32(),
+    "bag": BAG_TYPE,
+    "sequence": SEQUENCE_TYPE,
+    "vector": VECTOR_TYPE,
+}
 
 
 class EncodeTask(NamedTuple):
@@ -65,8 +72,6 @@ class EncodeJob(NamedTuple):
     schema: pa.Schema
     # The history tables, by day and feature.
     history: dict[str, dict[str, Path]]
-    # The columns of `schema` that hold sequences from the logs.
-    sequence_columns: list[str]
 
 
 class EncodeStage(IncrementalStage[EncodedDay]):
@@ -97,7 +102,7 @@ class EncodeStage(IncrementalStage[EncodedDay]):
     @property
     def columns(self) -> dict[str, str]:
         """The name in `features` of each feature and cross."""
-        return feature_columns(self._snapshot.schema, self._spec.shapes)
+        return feature_columns(self._snapshot.schema, self._spec.stored_shapes)
 
     @property
     def label_columns(self) -> dict[str, str]:
@@ -137,7 +142,7 @@ class EncodeStage(IncrementalStage[EncodedDay]):
 
     def _build(self, days: list[str], plan: StagePlan) -> StageOutput[EncodedDay]:
         metadata = [METADATA_SCHEMA.field(name) for name in METADATA_COLUMNS]
-        fields = [(column, TYPES[self._spec.shapes[field]]) for field, column in self.columns.items()]
+        fields = [(column, TYPES[self._spec.stored_shapes[field]]) for field, column in self.columns.items()]
         labels = [(column, pa.int8()) for column in self.label_columns.values()]
         job = EncodeJob(
             self._table,
@@ -145,7 +150,6 @@ class EncodeStage(IncrementalStage[EncodedDay]):
             self._events.stored_columns(self._spec.columns),
             pa.schema([*metadata, (ENCODING, pa.string()), *fields, *labels]),
             self._histories.files(self._encoding_folder, days),
-            [self.columns[name] for name in self._spec.log_sequences],
         )
         readers = {day: self._events.labels(self._spec, day, self._day_checks.is_usable(day)) for day in days}
         tasks = [EncodeTask(day, groups, readers[day]) for day, groups in _runs(self._events, days)]
@@ -188,8 +192,7 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[st
     truncated = Counter[str]()
     integers = [field.name for field in job.schema if field.type in (pa.int32(), pa.int64())]
     bags = [f"{field.name}.list.element" for field in job.schema if field.type == BAG_TYPE]
-    # A sequence repeats each weight for all of a row's items. LZ4 packs those faster than a dictionary does.
-    repeated = [f"{column}.list.element.weight" for column in job.sequence_columns]
+    sequences = [f"{field.name}.list.element" for field in job.schema if field.type == SEQUENCE_TYPE]
     with parquet_writer(
         job.table.path / path,
         job.schema,
@@ -198,13 +201,15 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[st
             ENCODING,
             WEIGHT,
             *map(label_column, task.labels.labels),
-            *{f"{bag}.weight" for bag in bags}.difference(repeated),
+            *(f"{bag}.weight" for bag in bags),
         ],
         write_statistics=[FILE, ROW, ORDER],
         # Packs ids into the bits that they need, which beats a general compressor in speed and size.
-        column_encoding=dict.fromkeys([*integers, *(f"{bag}.id" for bag in bags)], "DELTA_BINARY_PACKED"),
-        compression=dict.fromkeys(repeated, "lz4") or "none",
-        write_batch_size=SEQUENCE_WRITE_ITEMS if repeated else None,
+        column_encoding=dict.fromkeys(
+            [*integers, *sequences, *(f"{bag}.id" for bag in bags)], "DELTA_BINARY_PACKED"
+        ),
+        compression="none",
+        write_batch_size=SEQUENCE_WRITE_ITEMS if sequences else None,
     ) as writer:
         for group in task.groups:
             metadata = pa.table(group.read(METADATA_COLUMNS))

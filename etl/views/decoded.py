@@ -5,7 +5,6 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -19,10 +18,11 @@ from clickcross.etl.views.labels import decoded_labels
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.files import VOCABULARY_FILE
 from clickcross.features.encoding.spec import Spec
-from clickcross.features.ragged import offsets_of
+from clickcross.features.ragged import offsets_in, rows_of
 from clickcross.features.stats.cross_cells import in_order
 
 BAG_TYPE = pa.list_(pa.struct([("value", pa.string()), ("weight", pa.float32())]))
+SEQUENCE_TYPE = pa.list_(pa.string())
 # A feature with more ids than this is plain text, not an enum. The largest bucket feature fits.
 MAX_ORDERED = 10_002
 # The same limit for integer ids. Beyond it they are keys, such as user ids, whose order means nothing.
@@ -42,14 +42,16 @@ def decoded_columns(
         return selected
     spec = current.spec
     selected |= decoded_labels(engine, encodings, encoding_ids)
-    columns = feature_columns(schema, spec.shapes)
+    columns = feature_columns(schema, spec.stored_shapes)
     sortable = [name for name in spec.features if _sorts_by_value(current, name)]
     possible_values = _possible_values(encodings, encoding_ids, sortable)
     for (field, column), name in zip(columns.items(), distinct_names(columns, list(selected)), strict=True):
         if column not in schema.names:
             continue
         value = engine.quoted(column)
-        if field in spec.features and spec.shapes[field] == "bag":
+        if field in spec.unweighted:
+            value = engine.call(partial(_decode_sequences, encodings, field), SEQUENCE_TYPE, ENCODING, value)
+        elif field in spec.features and spec.shapes[field] == "bag":
             value = engine.call(partial(_decode_bags, encodings, field), BAG_TYPE, ENCODING, value)
         elif field in spec.features and spec.shapes[field] == "id":
             value = engine.call(partial(_decode_ids, encodings, field), pa.string(), ENCODING, value)
@@ -117,10 +119,16 @@ def _decode_ids(encodings: Encodings, feature: str, encoding_ids: pa.Array, ids:
 
 def _decode_bags(encodings: Encodings, feature: str, encoding_ids: pa.Array, bags: pa.Array) -> pa.Array:
     ids, weights = bags.flatten().flatten()
-    lengths = pc.list_value_length(bags).fill_null(0).to_numpy()
-    rows = np.repeat(np.arange(len(bags)), lengths)
-    items = pa.StructArray.from_arrays(
-        [_decode_ids(encodings, feature, encoding_ids.take(rows), ids), weights],
-        fields=list(BAG_TYPE.value_type),
-    )
-    return pa.ListArray.from_arrays(pa.array(offsets_of(lengths), pa.int32()), items, mask=bags.is_null())
+    values = _decode_ids(encodings, feature, encoding_ids.take(rows_of(offsets_in(bags))), ids)
+    return _with_items(bags, pa.StructArray.from_arrays([values, weights], fields=list(BAG_TYPE.value_type)))
+
+
+def _decode_sequences(
+    encodings: Encodings, feature: str, encoding_ids: pa.Array, lists: pa.Array
+) -> pa.Array:
+    item_encodings = encoding_ids.take(rows_of(offsets_in(lists)))
+    return _with_items(lists, _decode_ids(encodings, feature, item_encodings, lists.flatten()))
+
+
+def _with_items(lists: pa.Array, items: pa.Array) -> pa.Array:
+    return pa.ListArray.from_arrays(pa.array(offsets_in(lists), pa.int32()), items, mask=lists.is_null())

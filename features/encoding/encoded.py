@@ -70,9 +70,11 @@ class Encoded:
     vectors: dict[str, Vectors] = field(default_factory=dict)
     # The fields that came from a context alone, and so are the same in every row.
     shared: Collection[str] = ()
+    # The bags that `features` stores without their weights.
+    unweighted: Collection[str] = ()
     # For each feature whose lists were truncated to `max_length`, the number of items dropped.
     truncated: dict[str, int] = field(default_factory=dict)
-    # Each feature's texts that should have been numbers, and count as missing.
+    # Each feature's texts that it could not read, which count as missing.
     unreadable: dict[str, pa.Array] = field(default_factory=dict)
     # The bucket ids of the numbers that `bucketed` named.
     bucket_ids: dict[str, np.ndarray] = field(default_factory=dict)
@@ -98,7 +100,10 @@ class Encoded:
 
     def to_arrow(self) -> dict[str, pa.Array]:
         """Returns each field as its column in the `features` table."""
-        return {
-            name: pa.array(values, from_pandas=True) if isinstance(values, np.ndarray) else values.to_arrow()
-            for name, values in self.fields.items()
-        }
+        return {name: self._column_of(name) for name in self.layout}
+
+    def _column_of(self, name: str) -> pa.Array:
+        if name in self.unweighted:
+            return self.bags[name].ids_to_arrow()
+        values = self[name]
+        return pa.array(values, from_pandas=True) if isinstance(values, np.ndarray) else values.to_arrow()

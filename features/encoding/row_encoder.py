@@ -97,6 +97,7 @@ class RowEncoder:
             np.empty((self._number_count, rows), np.float32),
             self._no_bags.copy(),
             self._no_vectors.copy(),
+            unweighted=self._spec.unweighted,
             key_hashes=reader.key_hashes,
         )
         keyed = self._history_members.union(keyed) if keyed else self._history_members
@@ -232,4 +233,6 @@ def _as_index(rows: Sequence[int]) -> slice | np.ndarray:
 
 def _bag(offsets: np.ndarray | None, ids: np.ndarray, weights: np.ndarray | None) -> Bag:
     assert offsets is not None and weights is not None
-    return Bag(offsets, ids, weights.clip(-1e30, 1e30, out=np.empty(len(weights), np.float32)))
+    if weights.dtype != np.float32:
+        weights = weights.clip(-1e30, 1e30, out=np.empty(len(weights), np.float32))
+    return Bag(offsets, ids, weights)

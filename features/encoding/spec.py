@@ -326,6 +326,17 @@ class Spec(Definitions, StoredSettings):
             shapes[name] = "bag" if any(shapes[member] == "bag" for member in cross.of) else "id"
         return shapes
 
+    @cached_property
+    def unweighted(self) -> frozenset[str]:
+        """The sequences that are stored without their weights, since those are the mean's."""
+        sequences = kinds.Sequence.among(self.features)
+        return frozenset(name for name, sequence in sequences.items() if sequence.pooling != "sum")
+
+    @property
+    def stored_shapes(self) -> dict[str, str]:
+        """The shape of each field's column in `features`."""
+        return {name: "sequence" if name in self.unweighted else shape for name, shape in self.shapes.items()}
+
     def counted_as(self, feature: str) -> str:
         """Returns the feature's label in `counts`: its kind's, with a digest of the options that affect counts."""
         label = self.features[feature].counted_as

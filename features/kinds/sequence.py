@@ -15,6 +15,7 @@ from clickcross.features.parsing.python_values import ListColumns
 from clickcross.features.parsing.sequences import OrderedLists, newest_items, plain_newest_items
 from clickcross.features.parsing.unreadable import Expected
 from clickcross.features.parsing.values import Values
+from clickcross.features.ragged import mean_weights
 
 # A side list has those of its main list.
 ALIGNED_OPTIONS = ("last", "separator", "newest_first", "pooling")
@@ -84,8 +85,7 @@ class Sequence(Categorical):
     def pooling_weights(self, values: Values) -> np.ndarray | None:
         """Its items have no weights of their own, so a row's length decides."""
         assert values.offsets is not None
-        lengths = np.diff(values.offsets)
-        return np.ones(len(values.codes)) if self.pooling == "sum" else np.repeat(1 / lengths, lengths)
+        return np.ones(len(values.codes)) if self.pooling == "sum" else mean_weights(values.offsets)
 
     def read(self, name: str, reader: Reader) -> Values:
         lists = [

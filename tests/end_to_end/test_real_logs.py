@@ -168,7 +168,9 @@ def test_taobao_runs_from_init_with_its_lists_as_sequences(real_logs, tmp_path):
     # A brand has one id, whether it is the candidate's or in a history.
     brands = scorer.encoding.vocabularies["c7"].tolist()
     known = set(brands)
-    for history, items in zip(logs["c18"], stored["c18"].list.eval(pl.element().struct["id"]), strict=True):
+    for history, items in zip(logs["c18"], stored["c18"], strict=True):
         newest = history.split("|")[-50:] if history else []
         kept = [brands[item] for item in items if item < len(brands)]
         assert kept == [brand for brand in newest if brand in known]
+    decoded = jobs.sql("SELECT c18 FROM features_decoded ORDER BY _row LIMIT 1", config)
+    assert decoded["c18"].to_pylist() == [logs["c18"][0].split("|")]
