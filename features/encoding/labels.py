@@ -12,14 +12,12 @@ from pydantic import BeforeValidator, Field
 from clickcross.common.columns import find_column, first_repeat, name_key
 from clickcross.common.errors import InputError, suggestion
 from clickcross.common.fingerprint import fingerprint
+from clickcross.common.labels import CLICK, UNKNOWN
 from clickcross.common.settings import StoredSettings
 from clickcross.features.parsing.labels import label_of, spellings_of
 from clickcross.features.parsing.values import Values, canonical_ids
 from clickcross.features.source import Texts
 
-# The name of `source.label` among the labels.
-CLICK = "click"
-UNKNOWN = -1
 MAX_LABELS = 32
 
 

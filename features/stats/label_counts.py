@@ -6,7 +6,8 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from clickcross.common.columns import label_counts_of
-from clickcross.features.encoding.labels import CLICK, UNKNOWN, Label, LabelValues
+from clickcross.common.labels import CLICK, UNKNOWN
+from clickcross.features.encoding.labels import Label, LabelValues
 
 
 @dataclass(frozen=True)

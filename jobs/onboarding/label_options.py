@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from clickcross.common.columns import distinct_names, find_column
 from clickcross.common.errors import InputError
-from clickcross.features.encoding.labels import CLICK, UNKNOWN, Label, read_labels
+from clickcross.common.labels import CLICK, UNKNOWN
+from clickcross.features.encoding.labels import Label, read_labels
 from clickcross.features.source import Source
 
 # A label follows the click if all its positives are clicks, and the chance of that would otherwise be below this.

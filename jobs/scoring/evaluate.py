@@ -17,10 +17,11 @@ import torch
 from clickcross.common import progress
 from clickcross.common.columns import match_column
 from clickcross.common.errors import InputError
+from clickcross.common.labels import CLICK
 from clickcross.common.row_order import time_of
 from clickcross.etl.ingest.load.event_parser import BAD_WEIGHT, MAX_WEIGHT
 from clickcross.etl.readers.base import LogFile
-from clickcross.features.encoding.labels import CLICK, label_columns, read_labels
+from clickcross.features.encoding.labels import label_columns, read_labels
 from clickcross.features.parsing.labels import NOT_BINARY, LabelReader
 from clickcross.features.parsing.numbers import parse_numbers
 from clickcross.features.parsing.times import as_timestamps

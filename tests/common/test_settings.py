@@ -7,7 +7,7 @@ from clickcross.features.kinds import KINDS
 from clickcross.features.source import Source
 from clickcross.train.settings import GateSettings, TrainSettings
 
-REQUIRED = {"history": {"of": "a"}, "time": {"part": "hour"}}
+REQUIRED = {"history": {"of": "a"}, "time": {"part": "hour"}, "vector": {"dim": 2}}
 CASES = [
     *((kind, {"type": name} | REQUIRED.get(name, {})) for name, kind in KINDS.items()),
     (Cross, {"of": ["a", "b"]}),

@@ -16,6 +16,7 @@ import torch
 
 from clickcross.common.columns import LABEL, ORDER, WEIGHT
 from clickcross.common.errors import ClickcrossError
+from clickcross.common.labels import CLICK
 from clickcross.common.row_groups import RowGroup
 from clickcross.common.threads import prefetched
 from clickcross.features.encoding.encoded import Field
@@ -48,7 +49,7 @@ class StreamOptions(NamedTuple):
     negative_rate: float = 1
     kept_share: float = 1
     # Each label's column. The first is the click.
-    labels: Mapping[str, str] = {"click": LABEL}
+    labels: Mapping[str, str] = {CLICK: LABEL}
 
 
 class Block(NamedTuple):

@@ -14,8 +14,8 @@ from clickcross.common import progress
 from clickcross.common.columns import LABEL
 from clickcross.common.errors import ClickcrossError, NeedsAttention
 from clickcross.common.fingerprint import fingerprint
+from clickcross.common.labels import CLICK
 from clickcross.common.settings import as_timedelta
-from clickcross.features.encoding.labels import CLICK
 from clickcross.train.backends import backend_for
 from clickcross.train.backends.devices import out_of_memory_error
 from clickcross.train.data.batch import Batch

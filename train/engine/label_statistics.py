@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from clickcross.features.encoding.labels import CLICK
+from clickcross.common.labels import CLICK
 from clickcross.train.data.batch import Batch
 from clickcross.train.data.fields import Fields
 from clickcross.train.distributed.collectives import ProcessGroup

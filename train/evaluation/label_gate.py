@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from clickcross.features.encoding.labels import CLICK, UNKNOWN
+from clickcross.common.labels import CLICK, UNKNOWN
 from clickcross.train.evaluation.breakdowns import calibration_curve
 from clickcross.train.evaluation.decision import GateDecision, LabelDecision
 from clickcross.train.evaluation.gate import Baseline, ChampionMetrics, HoldoutPredictions, Rules

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from clickcross.features.encoding.labels import CLICK, UNKNOWN
+from clickcross.common.labels import CLICK, UNKNOWN
 from clickcross.train.evaluation.breakdowns import Scores, metrics_and_segments
 from clickcross.train.evaluation.metrics import Metrics
 from clickcross.train.settings import MetricSettings

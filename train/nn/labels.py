@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.functional import softplus
 
-from clickcross.features.encoding.labels import CLICK
+from clickcross.common.labels import CLICK
 from clickcross.train.data.fields import Fields
 from clickcross.train.nn.embedding import Embedded, EmbeddingTable
 
