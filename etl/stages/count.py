@@ -133,20 +133,21 @@ class CountStage(IncrementalStage[CountedDay]):
 
     def apply(self, plan: StagePlan) -> list[str]:
         days = super().apply(plan)
-        for name in self._spec.vector_dims.keys() & self._names if days else ():
-            self._warn_of_unreadable(name, days)
+        for name in self._names if days else ():
+            if self._spec.features[name].expected.is_whole_cell:
+                self._warn_of_unreadable(name, days)
         return days
 
     def _warn_of_unreadable(self, name: str, days: list[str]) -> None:
-        """A day check could only say that these vectors are missing, not why."""
+        """A day check could only say that these vectors or lists are missing, not why."""
         counted = self._features[name]
         faults = Counter[str]()
         for counts in counted.read_counts(chain(*self._snapshot.paths(days).values())):
             for row in counts.filter(pc.starts_with(counts["value"], UNREADABLE)).to_pylist():
                 faults[row["value"].removeprefix(UNREADABLE)] += row["impressions"]
         for example, _ in faults.most_common(1):
-            message = "%s: %s values are not vectors of %s numbers, such as %r. They count as missing."
-            log.warning(message, name, f"{faults.total():,}", counted.feature.vector_dim, example)
+            message = "%s: %s values are not %s, such as %r. They count as missing."
+            log.warning(message, name, f"{faults.total():,}", counted.feature.expected.values, example)
 
     def summaries(self, days: Iterable[str]) -> dict[str, dict[str, ColumnSummary]]:
         """Returns the summary of each feature that is counted, by day and feature."""

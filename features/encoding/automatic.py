@@ -8,7 +8,8 @@ from pydantic import Field
 
 from clickcross.common.columns import distinct_names
 from clickcross.common.settings import Settings
-from clickcross.features.encoding.spec import Cross, Spec
+from clickcross.features.encoding.definitions import Cross
+from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds import History
 
 # The history features of a counted key, by the end of their names. One rate follows few rows, and one needs many.

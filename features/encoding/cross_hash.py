@@ -8,7 +8,7 @@ import numpy as np
 from clickcross.common.hashing import absorb, buckets_of, hash_text
 from clickcross.common.kernels import kernel
 from clickcross.features import ragged
-from clickcross.features.encoding.spec import Cross
+from clickcross.features.encoding.definitions import Cross
 
 
 class Tokens(NamedTuple):

@@ -51,8 +51,6 @@ class Feature(StoredSettings, ABC):
     has_boundaries: ClassVar[bool] = False
     # Whether it reads every combination of its members' items, as a cross does.
     combines_members: ClassVar[bool] = False
-    # What its values must be, for messages about those that it cannot read.
-    expected: ClassVar[Expected] = NUMBERS
 
     # What the options imply.
 
@@ -90,6 +88,11 @@ class Feature(StoredSettings, ABC):
     def folds_case(self) -> bool:
         """Whether ids that differ only in letter case or width are the same id."""
         return False
+
+    @property
+    def expected(self) -> Expected:
+        """What its values must be, for messages about those that it cannot read."""
+        return NUMBERS
 
     @property
     def has_items(self) -> bool:

@@ -35,11 +35,6 @@ class Sequence(Categorical):
 
     counted_as = "sequence"
     reading_options = frozenset(["last", "separator", "newest_first", "fold", "boolean"])
-    expected = Expected(
-        "lists as long as their main list",
-        "A side list needs one item, which may be empty, for each item of the sequence that it is beside.",
-        is_whole_cell=True,
-    )
 
     @classmethod
     def among(cls, features: abc.Mapping[str, Feature]) -> dict[str, Self]:
@@ -58,6 +53,11 @@ class Sequence(Categorical):
     @property
     def width(self) -> int:
         return self.last
+
+    @property
+    def expected(self) -> Expected:
+        advice = "A side list needs one item, which may be empty, for each item of its main list."
+        return Expected(f"lists as long as those of {self.beside!r}", advice, is_whole_cell=bool(self.beside))
 
     @property
     def inherited_options(self) -> dict[str, abc.Sequence[str]]:

@@ -26,9 +26,11 @@ class Vector(CountedAsNumbers):
 
     counted_as = "vector"
     reading_options = frozenset(["dim"])
-    expected = Expected(
-        "vectors of the right length", "A vector needs as many finite numbers as its `dim` says, or none."
-    )
+
+    @property
+    def expected(self) -> Expected:
+        advice = "A vector needs as many finite numbers as its `dim` says, or none."
+        return Expected(f"vectors of {self.dim} numbers", advice, is_whole_cell=True)
 
     @property
     def shape(self) -> Shape:

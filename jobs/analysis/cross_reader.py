@@ -20,8 +20,9 @@ from clickcross.etl.stages.history import HistoryTables
 from clickcross.etl.storage.encodings import load_encoding
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.etl.views.events import column_key
+from clickcross.features.encoding.definitions import Cross
 from clickcross.features.encoding.encoding import Encoding
-from clickcross.features.encoding.spec import Cross, Spec
+from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds import Feature, Id
 from clickcross.features.parsing.values import NO_TEXTS
 from clickcross.features.stats.collisions import Collisions, collisions

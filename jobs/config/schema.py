@@ -26,9 +26,10 @@ from clickcross.etl.stages.split import HoldoutSettings
 from clickcross.etl.storage.records import VocabularyRecord
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.automatic import MAX_COUNTED_KEYS, AutoSettings, Choice
+from clickcross.features.encoding.definitions import Definitions
 from clickcross.features.encoding.inheritance import with_inherited_options
 from clickcross.features.encoding.labels import Label, Labels, label_columns, parents_first
-from clickcross.features.encoding.spec import Definitions, Spec
+from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds import LogSequence
 from clickcross.features.kinds.history import MAX_DAYS
 from clickcross.features.source import Source

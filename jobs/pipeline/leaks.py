@@ -4,7 +4,8 @@ from typing import Any
 
 from clickcross.etl.stages.count import CountStage
 from clickcross.etl.storage.warehouse import Warehouse
-from clickcross.features.encoding.spec import Definitions, Spec
+from clickcross.features.encoding.definitions import Definitions
+from clickcross.features.encoding.spec import Spec
 from clickcross.jobs.pipeline.plan import RunPlan
 
 

@@ -2,7 +2,8 @@ import pytest
 
 from clickcross.common.errors import InputError
 from clickcross.common.settings import StoredSettings
-from clickcross.features.encoding.spec import Cross, Spec
+from clickcross.features.encoding.definitions import Cross
+from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds import KINDS
 from clickcross.features.source import Source
 from clickcross.train.settings import GateSettings, TrainSettings

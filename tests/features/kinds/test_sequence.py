@@ -11,8 +11,9 @@ from pydantic import ValidationError
 from support import encoded, fitted, raw_of
 
 from clickcross.common.errors import InputError
+from clickcross.features.encoding.definitions import Definitions
 from clickcross.features.encoding.rows import RawRows
-from clickcross.features.encoding.spec import Definitions, Spec
+from clickcross.features.encoding.spec import Spec
 from clickcross.features.parsing.python_values import ListColumns
 from clickcross.train.data.fields import Fields
 
@@ -85,7 +86,7 @@ def test_a_side_list_of_another_length_is_missing_and_counted():
     assert items_in(encoding, columns, "brands") == [[gap, gap]] * 3 + [["x", "y"], ["x", gap]]
     unreadable = encoding.encode(raw_of(columns)).unreadable
     assert unreadable["brands"].tolist() == ["1 items beside 2", "3 items beside 2"]
-    with pytest.raises(InputError, match="2 of 5 values are not lists as long as their main list"):
+    with pytest.raises(InputError, match="2 of 5 values are not lists as long as those of 'seen'"):
         fitted({"features": features_of()}, columns)
 
 
