@@ -24,7 +24,9 @@ def newest_rows(events: Events, window: Sequence[str], count: int) -> tuple[np.n
     for day in reversed(window):
         if rows < count:
             days.append(day)
-            rows += events.mature_rows(day)
+            # A day that reaches past the watermark may give few rows, or none.
+            if events.day(day).total.newest_order < events.label_watermark:
+                rows += events.day(day).rows
     groups = [group for day_groups in events.row_groups(days).values() for group in day_groups]
     lowest = _lower_bound(groups, range(events.label_watermark), count)
     read = partial(_orders_and_labels, range(lowest, events.label_watermark))

@@ -8,6 +8,7 @@ from support import CONFIG, Project, logs_of
 from clickcross import jobs
 from clickcross.common import row_groups
 from clickcross.etl.stages import newest_rows
+from clickcross.etl.stages.events import Events
 from clickcross.jobs.pipeline import distributions
 
 pytestmark = pytest.mark.slow
@@ -55,3 +56,14 @@ def test_in_logs_with_no_order_tasks_find_the_holdout(timed, tmp_path, monkeypat
     assert read_here[0] > 8000 and read_here[1] == 0
     # The driver reads only the sample for the features' distributions, which is one of the four parts here.
     assert len(sampled[1]) == 1
+
+
+@pytest.mark.parametrize("later_rows", [0, 1500, 2500])
+def test_a_watermark_inside_a_day_sends_the_search_to_earlier_days(trained, later_rows):
+    """`tune` sets such a watermark, at the start of the holdout."""
+    config = jobs.load_config(trained[0].config)
+    events = Events(config.open_warehouse(), config.source)
+    orders = trained[0].table("events")["_order"].sort(descending=True).to_list()
+    events.label_watermark = orders[later_rows] + 1
+    found, _ = newest_rows.newest_rows(events, list(events.days), 1000)
+    assert found.tolist() == orders[later_rows : later_rows + 1000]
