@@ -225,6 +225,8 @@ class DayChecker:
         if is_backlog := self._is_backlog(day, had_champion):
             findings = self._in_hindsight(day, findings)
         if not is_backlog and not any(finding.fails for finding in findings):
+            # With a short lag, a sequence needs the day's own items, which an earlier failure would leave out.
+            self._checks.set(day, DayCheck(state="unchecked", parts=old.parts))
             findings += self._against_champion(day)
         failures = [finding for finding in findings if finding.fails]
         state: DayState = "ok"

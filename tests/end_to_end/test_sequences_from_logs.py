@@ -97,3 +97,37 @@ def test_from_a_first_run_to_forget(tmp_path):
     jobs.forget(project.config, column="ad_id", values=SECRET)
     assert not files_with_the_secret(project.warehouse)
     assert len(Scorer(project.warehouse / "models/champion").predict(as_passed(4))) == ROWS
+
+
+def test_a_day_that_is_checked_again_has_its_own_items(tmp_path):
+    def visits(number, rows):
+        """Each day has new users, who click what they have just seen."""
+        rng = np.random.default_rng(number)
+        users = rng.integers(rows // 10, size=rows) + number * 10_000
+        logs = logs_of(number, rows).select("time").sort("time")
+        logs = logs.with_columns(user_id=users, ad_id=rng.integers(4, size=rows))
+        is_repeat = (pl.col("ad_id") == pl.col("ad_id").shift().over("user_id")).fill_null(False)
+        return logs.with_columns(clicked=pl.lit(rng.random(rows)) < 0.1 + 0.5 * is_repeat)
+
+    shown = {
+        "type": "sequence",
+        "of": "ad_id",
+        "by": "user_id",
+        "events": "impressions",
+        "lag": "0s",
+        "last": 1,
+    }
+    features = {
+        **{name: {"type": "id"} for name in ("ad_id", "user_id")},
+        "shown": shown,
+        "again": {"type": "bucket", "inner": ["ad_id", "shown"], "boundaries": [1]},
+    }
+    project = Project(tmp_path, features=features, crosses={}, checks={"min_history": 1})
+    project.deliver("first.parquet", visits(0, 6000))
+    assert jobs.run(project.config).metrics["auc"] > 0.7
+    project.deliver("second.parquet", visits(1, 1500))
+    jobs.ingest(project.config)
+    with pytest.raises(jobs.NeedsAttention, match="1,500 rows, against a usual 6,000"):
+        jobs.features(project.config)
+    lenient = jobs.load_config(project.config, ["checks.max_volume_ratio=10"])
+    assert not jobs.features(lenient).left_out
