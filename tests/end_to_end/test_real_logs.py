@@ -152,10 +152,10 @@ def test_no_healthy_day_is_quarantined_or_flagged_for_drift(real_logs, tmp_path,
 
 
 def test_taobao_runs_from_init_with_its_lists_as_sequences(real_logs, tmp_path):
-    jobs.init(real_logs / "taobao", "c0", header=False, config=tmp_path / "clickcross.yaml")
+    jobs.init(real_logs / "taobao", "c0", labels=["c1"], header=False, config=tmp_path / "clickcross.yaml")
     config = jobs.load_config(tmp_path / "clickcross.yaml", ["auto.crosses=0", "auto.counts=0"])
     result = jobs.run(config)
-    assert result.promoted
+    assert result.promoted and not result.labels["c1"]["judged"]
 
     scorer = jobs.Scorer(result.path)
     assert scorer.predictor.fields.attended == ["c18"]

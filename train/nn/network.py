@@ -91,7 +91,7 @@ class EmbeddingLayout(NamedTuple):
             settings.ensemble if width else 1,
             attended,
             # The embeddings have the click's priors, under which they could not hold another label's main effects.
-            list(dict.fromkeys([*wide, *plain])) if settings.wide is None else wide,
+            list(dict.fromkeys([*wide, *linear])) if settings.wide is None else wide,
         )
         for table, names in (("wide", plan.wide), ("deep", plan.deep_owners(fields))):
             if (rows := sum(fields.sizes[name] for name in names)) >= 2**31:
