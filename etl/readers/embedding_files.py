@@ -24,6 +24,10 @@ ID_COLUMNS = ("value", "id", "key", "word", "token")
 # What pandas calls an index that it saves without a name.
 INDEX_COLUMN = re.compile(r"unnamed_0|Unnamed: 0|__index_level_0__")
 SAMPLED_ROWS = 100
+OTHER_FORMATS = (".npy", ".npz", ".pkl", ".pt", ".safetensors", ".h5")
+FORMATS = (
+    "it must be Parquet, CSV or JSON Lines with an id and one vector a row, or text of word2vec or GloVe."
+)
 
 NUMBER = rb"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 WORD2VEC_HEADER = re.compile(rb"(\d+) (\d+)")
@@ -87,6 +91,8 @@ def _matrix(ids: pa.Array, lists: pa.Array, dim: int) -> np.ndarray:
 
 def _columns(path: Path, id_names: Sequence[str]) -> Iterator[tuple[pa.Array, pa.Array]]:
     """Yields ids, and their vectors as `read_vectors` takes them. No batch is empty."""
+    if path.suffix.lower() in OTHER_FORMATS:
+        raise InputError(FORMATS)
     with explain_read_errors(path):
         first_line = read_head(path, "utf-8").lstrip().partition(b"\n")[0].strip()
     if header := WORD2VEC_HEADER.fullmatch(first_line):
@@ -159,7 +165,7 @@ def _vector_columns(batch: pa.RecordBatch) -> list[str]:
     readable = [name for name in names if 2 * len(numbers[name].unreadable) <= len(numbers[name].values)]
     lists = [name for name in readable if is_list(batch[name].type) or _holds_lists(sample[name])]
     if len(lists) > 1:
-        raise InputError(f"both {lists[0]!r} and {lists[1]!r} hold lists of numbers. Keep one.")
+        raise InputError(f"both {lists[0]!r} and {lists[1]!r} hold lists of numbers, but {FORMATS}")
     if lists:
         return lists
     if not names:

@@ -140,6 +140,9 @@ def apply_fit(warehouse: Warehouse, events: Events, plan: FittedEncoding | FitPl
         for name in spec.pretrained:
             extended = with_pretrained_ids(warehouse, events, spec, name, vocabularies[name], plan.days)
             vocabularies |= dict.fromkeys(spec.sharing(name), extended)
+        for owner in {*spec.pretrained, *spec.owners.values()}:
+            remembered = _without_forgotten(warehouse, spec, owner, vocabularies[owner])
+            vocabularies |= dict.fromkeys(spec.sharing(owner), remembered)
         if sampled := [name for name in sampled_features(spec) if name not in kept]:
             holdout = find_split(events, plan.days, plan.holdout, plan.champion_split).holdout
             vocabularies |= fit_on_sample(warehouse, events, spec, sampled, plan.days, holdout)
@@ -187,6 +190,14 @@ def fit(
     return apply_fit(
         warehouse, events, replace(plan, copy_from=copy_from) if isinstance(plan, FitPlan) else plan
     )
+
+
+def _without_forgotten(warehouse: Warehouse, spec: Spec, owner: str, vocabulary: pa.Array) -> pa.Array:
+    """A value whose rows are erased can still come from a pretrained file, or a column that shares its ids."""
+    forgotten = warehouse.forgotten()
+    for column in filter(None, (spec.features[name].id_column(name) for name in spec.sharing(owner))):
+        vocabulary = vocabulary.filter(~forgotten.holds(column, vocabulary))
+    return vocabulary
 
 
 def _dumped(choice: Choice | None) -> dict[str, Any] | None:

@@ -48,7 +48,7 @@ def with_file(name: str, feature: Id, base: Path) -> Id:
 def with_pretrained_ids(
     warehouse: Warehouse, events: Events, spec: Spec, name: str, vocabulary: pa.Array, days: list[str]
 ) -> pa.Array:
-    """Returns a feature's vocabulary, followed by the other ids of its file. Forgotten ones stay out.
+    """Returns a feature's vocabulary, followed by the other ids of its file.
 
     Raises:
         InputError: The file is invalid, or these days have none of its ids.
@@ -64,11 +64,7 @@ def with_pretrained_ids(
             f"The pretrained vectors of {name!r} are for ids such as {ids[0].as_py()!r}, and none of them is in the "
             f"logs{example}. Spell them alike."
         )
-    others = ids.filter(~is_kept)
-    forgotten = warehouse.forgotten()
-    for column in filter(None, (counted.feature.id_column(counted.name) for counted in features)):
-        others = others.filter(~forgotten.holds(column, others))
-    return pa.concat_arrays([vocabulary, others])
+    return pa.concat_arrays([vocabulary, ids.filter(~is_kept)])
 
 
 def pretrained_vectors(encoding: Encoding, declared: Spec) -> dict[str, np.ndarray]:

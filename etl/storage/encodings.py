@@ -34,8 +34,11 @@ def load_encoding(warehouse: Warehouse, encoding_id: str) -> Encoding:
         raise DamagedFile(error.path, "`clickcross run` mends it, or says how to.") from None
 
 
-def mend_encodings(warehouse: Warehouse, spec: Spec) -> None:
-    """Restores lost specs. An encoding that no known spec fits is dropped, with the days that it encoded."""
+def mend_encodings(warehouse: Warehouse, current_spec: Callable[[], Spec]) -> None:
+    """Restores lost specs. An encoding that no known spec fits is dropped, with the days that it encoded.
+
+    `current_spec` is called only for a lost one: it may need a file of pretrained vectors, and a rollback must not.
+    """
     present = set(files_under(warehouse.vocabulary.path))
     lost = []
     vocabulary = warehouse.vocabulary.snapshot()
@@ -43,7 +46,7 @@ def mend_encodings(warehouse: Warehouse, spec: Spec) -> None:
         folder = warehouse.encoding_folder(encoding_id)
         if folder / SPEC_FILE in present:
             continue
-        if encoding := _recover(warehouse, encoding_id, spec):
+        if encoding := _recover(warehouse, encoding_id, current_spec()):
             encoding.save_spec(folder)
             log.info("Restored %s.", folder / SPEC_FILE)
         else:

@@ -1,7 +1,7 @@
 """The config: its sections, loading it, and the messages for its mistakes."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import date, datetime, timedelta
 from math import ceil
 from pathlib import Path
@@ -30,7 +30,7 @@ from clickcross.features.encoding.definitions import Definitions
 from clickcross.features.encoding.inheritance import with_inherited_options
 from clickcross.features.encoding.labels import Label, Labels, label_columns, parents_first
 from clickcross.features.encoding.spec import Spec
-from clickcross.features.kinds import LogSequence
+from clickcross.features.kinds import Feature, LogSequence
 from clickcross.features.kinds.history import MAX_DAYS
 from clickcross.features.source import Source
 from clickcross.features.stats.day_health import CheckSettings
@@ -152,13 +152,23 @@ class Config(Definitions):
 
     @property
     def spec(self) -> Spec:
-        """The features, crosses and further labels that it declares, with each history fitted to the source."""
+        """The features, crosses and further labels that it declares. It reads any files of pretrained vectors."""
+        return self._spec_with(
+            {name: with_file(name, kind, self._base) for name, kind in self.pretrained.items()}
+        )
+
+    @property
+    def spec_without_files(self) -> Spec:
+        """The same for work that neither fits nor trains, and so can go on while such a file is missing."""
+        return self._spec_with({})
+
+    def _spec_with(self, pretrained: Mapping[str, Feature]) -> Spec:
+        """Fits each history and sequence to the source."""
         histories = {
             name: history.model_copy(update=self._history_options(history.lag, history.folds))
             for name, history in self.histories.items()
         }
-        pretrained = {name: with_file(name, feature, self._base) for name, feature in self.pretrained.items()}
-        features = self.features | histories | self._fitted_sequences() | pretrained
+        features = {**self.features, **histories, **self._fitted_sequences(), **pretrained}
         return Spec.of(
             self.model_copy(update={"features": features}),
             self.source.timezone,
@@ -223,8 +233,9 @@ class Config(Definitions):
     @property
     def history_reach(self) -> int:
         """How many days before a row its history features and sequences may reach."""
-        reaches = [history.lag + history.days - 1 for history in self.spec.histories.values()]
-        reaches += [sequence.reach for sequence in self.spec.log_sequences.values()]
+        spec = self.spec_without_files
+        reaches = [history.lag + history.days - 1 for history in spec.histories.values()]
+        reaches += [sequence.reach for sequence in spec.log_sequences.values()]
         if self.auto.counts and (automatic := self.automatic_history)["days"] > 0:
             reaches.append(automatic["lag"] + automatic["days"] - 1)
         return max(reaches, default=0)

@@ -98,7 +98,7 @@ def _expire_days(config: Config, warehouse: Warehouse) -> dict[str, list[str]]:
 
 def _needed_sequence_tables(config: Config, warehouse: Warehouse) -> set[str]:
     """The next run encodes the window again, and builds its new day's table from the newest one."""
-    spec = config.spec
+    spec = config.spec_without_files
     if not spec.log_sequences:
         return set()
     day_checks = DayChecks(warehouse, Events(warehouse, config.source))

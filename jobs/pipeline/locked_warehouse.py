@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from clickcross.common.errors import DamagedFile
@@ -35,7 +36,7 @@ def locked_warehouse(
             if not registry.is_link_current():
                 with warehouse.champion_lock():
                     registry.sync_link()
-            mend_encodings(warehouse, current_spec(config, warehouse))
+            mend_encodings(warehouse, partial(current_spec, config, warehouse))
             yield warehouse
         except DamagedFile as error:
             raise warehouse.with_remedy(error) from None

@@ -155,9 +155,11 @@ def test_a_day_of_shorter_vectors_is_quarantined_with_the_cause(copy, caplog):
 
 
 def test_a_changed_file_forces_a_full_retrain_which_keeps_a_forgotten_item_out(copy):
-    jobs.forget(copy.config, column="item", values=[ITEMS[219]])
+    # One is only in the file. The other is in the logs, and stays in other rows' sequences.
+    forgotten = [ITEMS[219], ITEMS[50]]
+    jobs.forget(copy.config, column="item", values=forgotten)
     champion = copy.warehouse / "models/champion"
-    assert stored_vectors(champion) == dict(FILE[:-1].iter_rows())
+    assert stored_vectors(champion) == dict(FILE.filter(~pl.col("item").is_in(forgotten)).iter_rows())
     assert VECTORS[219].tobytes() not in (champion / "weights.safetensors").read_bytes()
 
     FILE.with_columns(pl.col("item").str.to_uppercase()).write_parquet(copy.folder / "items.parquet")
@@ -172,3 +174,14 @@ def test_a_changed_file_forces_a_full_retrain_which_keeps_a_forgotten_item_out(c
     )
     result = jobs.run(copy.config)
     assert result.mode == "full" and stored_vectors(result.path) == dict(learned.iter_rows())
+    assert not set(forgotten) & set(pl.read_parquet(result.path / "vocabulary.parquet")["value"])
+
+
+def test_what_neither_fits_nor_trains_works_without_the_file(copy, runs):
+    (copy.folder / "items.parquet").unlink()
+    copy.configure(**SECTIONS | {"retention": {"events": "400d"}})
+    assert jobs.rollback(copy.config).champion == runs[1].model_id
+    assert jobs.ingest(copy.config).files == 0
+    jobs.gc(copy.config)
+    with pytest.raises(InputError, match="There is no file"):
+        jobs.run(copy.config)
