@@ -43,6 +43,7 @@ from clickcross.features.stats.counts import (
 )
 from clickcross.features.stats.day_health import ColumnSummary, shows_leaks
 from clickcross.features.stats.label_counts import LabelTotals, label_totals
+from clickcross.features.stats.list_faults import misreading_in
 from clickcross.features.stats.profiling.leaks import condensed, leak_in
 
 log = logging.getLogger(__name__)
@@ -136,18 +137,24 @@ class CountStage(IncrementalStage[CountedDay]):
         for name in self._names if days else ():
             if self._spec.features[name].expected.is_whole_cell:
                 self._warn_of_unreadable(name, days)
+            elif name in self._spec.sequences and (advice := misreading_in(self._counts_of(name, days[-1:]))):
+                log.warning("%s: %s.", name, advice)
         return days
+
+    def _counts_of(self, name: str, days: list[str]) -> Iterator[pa.Table]:
+        return self._features[name].read_counts(chain(*self._snapshot.paths(days).values()))
 
     def _warn_of_unreadable(self, name: str, days: list[str]) -> None:
         """A day check could only say that these vectors or lists are missing, not why."""
-        counted = self._features[name]
         faults = Counter[str]()
-        for counts in counted.read_counts(chain(*self._snapshot.paths(days).values())):
+        for counts in self._counts_of(name, days):
             for row in counts.filter(pc.starts_with(counts["value"], UNREADABLE)).to_pylist():
                 faults[row["value"].removeprefix(UNREADABLE)] += row["impressions"]
         for example, _ in faults.most_common(1):
             message = "%s: %s values are not %s, such as %r. They count as missing."
-            log.warning(message, name, f"{faults.total():,}", counted.feature.expected.values, example)
+            log.warning(
+                message, name, f"{faults.total():,}", self._spec.features[name].expected.values, example
+            )
 
     def summaries(self, days: Iterable[str]) -> dict[str, dict[str, ColumnSummary]]:
         """Returns the summary of each feature that is counted, by day and feature."""

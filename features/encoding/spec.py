@@ -97,9 +97,8 @@ class Spec(Definitions, StoredSettings):
 
     @cached_property
     def unweighted(self) -> frozenset[str]:
-        """The sequences that are stored without their weights, since those are the mean's."""
-        sequences = kinds.Sequence.among(self.features)
-        return frozenset(name for name, sequence in sequences.items() if sequence.pooling != "sum")
+        """The sequences, which are stored without their weights, since those are the mean's."""
+        return frozenset(kinds.Sequence.among(self.features))
 
     @property
     def stored_shapes(self) -> dict[str, str]:

@@ -49,7 +49,9 @@ class LogSequence(Sequence):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        self._refuse_unused(["column", "newest_first"], "on a sequence that is built from the logs")
+        self._refuse_unused(
+            ["column", "newest_first", "padding"], "on a sequence that is built from the logs"
+        )
         self._refuse_unused(RANKING_OPTIONS, f"with of; set it on {self.owner!r}")
         if self.beside:
             return self

@@ -18,7 +18,7 @@ from clickcross.features.parsing.values import Values
 from clickcross.features.ragged import mean_weights
 
 # A side list has those of its main list.
-ALIGNED_OPTIONS = ("last", "separator", "newest_first", "pooling")
+ALIGNED_OPTIONS = ("last", "separator", "newest_first", "padding", "pooling")
 
 
 class Sequence(Categorical):
@@ -26,15 +26,17 @@ class Sequence(Categorical):
 
     type: Literal["sequence"] = "sequence"
     # `auto` is attention if it shares embeddings, since their owner is then the query, and otherwise the mean.
-    pooling: Literal["auto", "attention", "mean", "sum"] = "auto"  # type: ignore[assignment]
+    pooling: Literal["auto", "attention", "mean"] = "auto"  # type: ignore[assignment]
     last: int = Field(50, ge=1, le=MAX_LENGTH)
     separator: str = Field(",", min_length=1)
     newest_first: bool = False
+    # An item that only fills lists up to one length, and so counts as null.
+    padding: str | None = Field(None, min_length=1)
     # For a side list, its main list.
     beside: str | None = None
 
     counted_as = "sequence"
-    reading_options = frozenset(["last", "separator", "newest_first", "fold", "boolean"])
+    reading_options = frozenset(["last", "separator", "newest_first", "padding", "fold", "boolean"])
 
     @classmethod
     def among(cls, features: abc.Mapping[str, Feature]) -> dict[str, Self]:
@@ -85,17 +87,22 @@ class Sequence(Categorical):
     def pooling_weights(self, values: Values) -> np.ndarray | None:
         """Its items have no weights of their own, so a row's length decides."""
         assert values.offsets is not None
-        return np.ones(len(values.codes)) if self.pooling == "sum" else mean_weights(values.offsets)
+        return mean_weights(values.offsets)
 
     def read(self, name: str, reader: Reader) -> Values:
         lists = [
             OrderedLists.of(column, reader.column(column), self.separator, reader.null)
             for column in reader.columns_of(name)
         ]
+        if self.padding:
+            # A side list's own 0 may be a real value, so only the main list tells which places are padding.
+            lists[-1] = lists[-1].without(self.padding)
         values = newest_items(lists[0], lists[-1], self.last, self.newest_first)
         return values._replace(distinct=self.respelled(values.distinct))
 
     def read_plain(self, columns: ListColumns, names: abc.Sequence[str]) -> Values | None:
+        if self.padding:
+            return None
         cells = columns.lists[names[0]], columns.lists[names[-1]]
         if not (newest := plain_newest_items(*cells, self.separator, self.last, self.newest_first)):
             return None

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from clickcross.common.errors import InputError
 from clickcross.features import ragged
 from clickcross.features.parsing.numbers import parse_numbers
 from clickcross.features.parsing.values import (
@@ -17,6 +18,7 @@ from clickcross.features.parsing.values import (
     Values,
     as_json,
     as_text,
+    bytes_of,
     canonical_ids,
     entries_of,
     is_list,
@@ -24,6 +26,10 @@ from clickcross.features.parsing.values import (
 )
 
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+NUMPY_SCALAR = r"np\.\w+\(([^()]*)\)"
+# How NumPy's repr, Scala and Python's tuples wrap a list. A tuple needs a comma, since (none) is a plain value.
+WRAPPED = r"(?s)^\s*(?:array\(\[(.*)\](?:,\s*\w+=.*)?\)|(?:WrappedArray|ArraySeq|List)\((.*)\))\s*$"
+TUPLE = r"^\s*\(([^()]*,[^()]*|)\)\s*$"
 
 
 class ParsedItems(NamedTuple):
@@ -165,6 +171,8 @@ def _split_weights(lists: pa.Array, weight_separator: str | None) -> ParsedItems
 
 
 def _parse_texts(texts: pa.Array, separator: str, weight_separator: str | None) -> ParsedItems:
+    if b"(" in bytes_of(texts):
+        texts = _unwrapped(texts, separator)
     bracketed = pc.match_substring_regex(texts, r"(?s)^\s*(\[.*\]|\{.*\})\s*$").fill_null(False)
     plain = _split_weights(pc.split_pattern(pc.if_else(bracketed, None, texts), separator), weight_separator)
     positions = np.flatnonzero(bracketed)
@@ -184,6 +192,13 @@ def _parse_texts(texts: pa.Array, separator: str, weight_separator: str | None) 
     )
 
 
+def _unwrapped(texts: pa.Array, separator: str) -> pa.Array:
+    """Returns printed arrays and tuples as bracketed lists, and NumPy's scalars as their values."""
+    texts = pc.replace_substring_regex(texts, NUMPY_SCALAR, r"\1")
+    texts = pc.replace_substring_regex(texts, WRAPPED, r"[\1\2]")
+    return pc.replace_substring_regex(texts, TUPLE, r"[\1]") if separator == "," else texts
+
+
 def _parse_literal(text: str, separator: str) -> list[tuple[str | None, str | None]]:
     """Returns the items and weights of a list or map as JSON, Python, NumPy, Spark, Athena or PostgreSQL print it."""
     try:
@@ -193,6 +208,11 @@ def _parse_literal(text: str, separator: str) -> list[tuple[str | None, str | No
             parsed = ast.literal_eval(_as_python(text))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             parsed = _unquoted_items(text, separator if separator in text else ",")
+    if type(parsed) is list and ... in parsed:
+        raise InputError(
+            "A list has '...' in place of its middle, as NumPy prints an array of over 1,000 items. "
+            "Those items are lost: write lists as Parquet lists, or with json.dumps(array.tolist())."
+        )
     entries = (
         parsed.items()
         if isinstance(parsed, Mapping)

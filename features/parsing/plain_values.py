@@ -80,7 +80,7 @@ def plain_id_hashes(texts: str, count: int, fold: bool = False, boolean: bool = 
 
 def plain_list(value: Any, separator: str) -> list[Any] | None:
     """Returns the items of a Python list of ids or a delimited text. None and the empty text have none."""
-    if type(value) is str and "[" not in value and "{" not in value:
+    if type(value) is str and "[" not in value and "{" not in value and "(" not in value:
         return value.split(separator) if value else []
     if type(value) is list and set(map(type, value)) <= ID_TYPES:
         return value

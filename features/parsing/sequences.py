@@ -36,6 +36,11 @@ class OrderedLists(NamedTuple):
         values = Values.of(items.texts, null)
         return cls(offsets, canonical_ids(values.distinct), values.codes[picks])
 
+    def without(self, padding: str) -> "OrderedLists":
+        """Returns the lists with this item as missing."""
+        is_padding = pc.equal(self.distinct, canonical_ids(pa.array([padding]))[0])
+        return self._replace(distinct=pc.if_else(is_padding, None, self.distinct))
+
     def present(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the row of each item that is not missing, and its position in that row."""
         items = np.flatnonzero(flags_of(self.distinct.is_valid())[self.codes])
@@ -103,4 +108,4 @@ def _are_all_present(items: list[Any]) -> bool:
 
 def _lengths_in_words(lists: OrderedLists, main: OrderedLists, rows: np.ndarray) -> pa.Array:
     own, other = (pa.array(np.diff(side.offsets)[rows]).cast(pa.string()) for side in (lists, main))
-    return pc.binary_join_element_wise(own, other, " items beside ")
+    return pc.binary_join_element_wise("[length ", own, ", not ", other, "]", "")

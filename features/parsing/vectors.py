@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from clickcross.common.errors import InputError
 from clickcross.features import ragged
+from clickcross.features.parsing.lists import NUMPY_SCALAR
 from clickcross.features.parsing.numbers import floats_of, plain_numbers, says_missing
 from clickcross.features.parsing.values import (
     NO_TEXT,
@@ -32,7 +33,6 @@ SEPARATORS = b",;|^\x01\x02\"'"
 AS_SPACES = bytes.maketrans(SEPARATORS, b" " * len(SEPARATORS))
 # Only the outer brackets go, so that a nested or a sparse vector is not taken for a plain one.
 OUTER = " \t\r\n[]{}"
-NUMPY_SCALAR = r"np\.\w+\(([^()]*)\)"
 # A tuple, or a call such as array([...], dtype=float32).
 CALL = r"(?s)^\s*\w*\((.*?)(?:,\s*\w+=.*)?\)\s*$"
 ELISION = r"\d[.,]*\s+\.\.\.,?\s+-?\d"

@@ -85,7 +85,7 @@ def with_absent_columns(log: LogFile, model: Preparer) -> LogFile:
     missing = [name for name in model.columns if log.columns and not match_column(name, log.columns)]
     for name in missing:
         if not log.is_sparse or len(missing) == len(model.columns):
-            if model.manifest.source.sql:
+            if model.manifest.source.sql or name not in model.encoding.spec.columns:
                 model.require(name, log.columns, log.where)
             log.require(name)
         model.warn_of_absence(name)

@@ -11,6 +11,7 @@ from clickcross.features.parsing.lists import read_lists
 from clickcross.features.parsing.unreadable import MAX_UNREADABLE_SHARE
 from clickcross.features.parsing.values import texts_of
 from clickcross.features.ragged import rows_of
+from clickcross.features.stats.list_faults import MIN_PADDED_SHARE, PADDINGS
 from clickcross.features.stats.profiling.counts import FEW_VALUES, ValueCounts, matching
 from clickcross.features.stats.profiling.names import LIST_WORDS, is_named
 
@@ -21,6 +22,8 @@ SEPARATORS = "\x01\x02\x1d\x1e\x1f|;^,# \t\x03"
 WEIGHT_SEPARATORS = "\x03:="
 # The share of rows that must hold a separator, so that a stray one makes no list.
 MIN_SHARE = 0.01
+# Fewer parts, of which some are 0, are more often those of a key or a version.
+MIN_PADDED_LENGTH = 8
 LISTS_READ = 2000
 ITEMS_READ = 64
 
@@ -144,6 +147,9 @@ def _are_lists(name: str, lists: pl.Series, separator: str) -> bool:
     later = _items(lists.filter(lengths > 1).list.slice(1))
     if later.is_empty() or _are_parts_of_one_value(lists, firsts, later):
         return False
+    is_padded = lengths.n_unique() == 1 and np.mean(items.is_in(PADDINGS).to_numpy()) > MIN_PADDED_SHARE
+    if is_padded and lengths[0] >= MIN_PADDED_LENGTH and items.n_unique() > FEW_VALUES:
+        return True
     # In a list the same values stand anywhere, unlike in "Paris, France" or "[10,100)".
     recurs = np.mean(later.is_in(firsts.implode()).to_numpy()) > 0.5
     ragged = lengths.n_unique() > 2 and not items.str.contains(" ").any()

@@ -10,6 +10,7 @@ import polars as pl
 from clickcross.common.errors import InputError
 from clickcross.features.parsing.sequences import OrderedLists
 from clickcross.features.parsing.values import canonical_ids
+from clickcross.features.stats.list_faults import PADDINGS
 from clickcross.features.stats.profiling.column import Column
 from clickcross.features.stats.profiling.names import ID_WORDS, SEQUENCE_WORDS, is_named, words_of
 
@@ -28,6 +29,7 @@ class _Lists(NamedTuple):
 
     name: str
     separator: str
+    padding: str | None
     lengths: np.ndarray
     # The `row` and `value` of each item.
     items: pl.DataFrame
@@ -38,13 +40,17 @@ class _Lists(NamedTuple):
         lists = OrderedLists.of(column.name, column.row_texts[every], separator, ())
         values = pl.Series(lists.distinct).gather(lists.codes).drop_nulls()
         items = pl.DataFrame({"row": lists.present()[0], "value": values})
-        return cls(column.name, separator, np.diff(lists.offsets), items)
+        lengths = np.diff(lists.offsets)
+        padding = _padding_in(items, lengths)
+        return cls(
+            column.name, separator, padding, lengths, items.filter(pl.col("value").ne_missing(padding))
+        )
 
     @property
     def is_history(self) -> bool:
         repeats = self.items.group_by("row").agg(pl.col("value").n_unique() < pl.len())["value"]
         is_repetitive = repeats.sum() > MIN_REPEAT_SHARE * (self.lengths > 1).sum()
-        return bool(is_repetitive) or is_named(self.name, SEQUENCE_WORDS)
+        return bool(is_repetitive or self.padding) or is_named(self.name, SEQUENCE_WORDS)
 
     def lines_up_with(self, other: "_Lists") -> bool:
         """Lists that are all of one length may match by chance, unless both are named as histories."""
@@ -70,6 +76,18 @@ class _Lists(NamedTuple):
         # Dense integer ids all overlap, but only the candidate turns up in its own row's list.
         matched = self.items.filter(self.items["value"] == values.gather(self.items["row"]))["row"].n_unique()
         return is_namesake + overlap + matched / len(values)
+
+
+def _padding_in(items: pl.DataFrame, lengths: np.ndarray) -> str | None:
+    """Returns the usual mark for padding that fills these lists, if they are all equally long."""
+    marks = items["value"].filter(items["value"].is_in(PADDINGS)).value_counts(sort=True)
+    if len(np.unique(lengths[lengths > 0])) > 1 or marks.is_empty():
+        return None
+    mark, count = marks.row(0)
+    # Padding lies in one run at an end of each list.
+    is_mark = pl.col("value") == mark
+    runs = items.group_by("row").agg((is_mark != is_mark.shift()).sum())["value"]
+    return mark if count > MIN_REPEAT_SHARE * len(items) and (runs <= 1).all() else None
 
 
 def find_sequences(
@@ -100,8 +118,9 @@ def find_sequences(
             entry: Entry = {"type": "sequence"}
             if member is not main:
                 entry["beside"] = main.name
-            elif main.separator != ",":
-                entry["separator"] = main.separator
+            else:
+                entry |= {"separator": main.separator} if main.separator != "," else {}
+                entry |= {"padding": main.padding} if main.padding else {}
             likeness = {name: member.likeness_to(name, values) for name, values in candidates.items()}
             if any(likeness.values()):
                 entry["shares"] = max(likeness, key=likeness.__getitem__)

@@ -15,6 +15,8 @@ from clickcross.features.encoding.definitions import Definitions
 from clickcross.features.encoding.rows import RawRows
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.parsing.python_values import ListColumns
+from clickcross.features.stats.counts import count_feature
+from clickcross.features.stats.list_faults import misreading_in
 from clickcross.train.data.fields import Fields
 
 ID = {"type": "id", "min_count": 1}
@@ -23,6 +25,9 @@ SPELLINGS = {
     "delimited": lambda items: "|".join(item or "" for item in items),
     "json": json.dumps,
     "python": repr,
+    "numpy scalars": lambda items: repr([item and np.str_(item) for item in items]),
+    "numpy": lambda items: repr(np.array(items, object)),
+    "scala": lambda items: f"WrappedArray({', '.join(item or 'null' for item in items)})",
     "spark": lambda items: f"[{', '.join(item or 'null' for item in items)}]",
     "postgresql": lambda items: f"{{{','.join(item or 'NULL' for item in items)}}}",
 }
@@ -85,9 +90,45 @@ def test_a_side_list_of_another_length_is_missing_and_counted():
     gap = "<missing>"
     assert items_in(encoding, columns, "brands") == [[gap, gap]] * 3 + [["x", "y"], ["x", gap]]
     unreadable = encoding.encode(raw_of(columns)).unreadable
-    assert unreadable["brands"].tolist() == ["1 items beside 2", "3 items beside 2"]
+    assert unreadable["brands"].tolist() == ["[length 1, not 2]", "[length 3, not 2]"]
     with pytest.raises(InputError, match="2 of 5 values are not lists as long as those of 'seen'"):
         fitted({"features": features_of()}, columns)
+
+
+@pytest.mark.parametrize("cell", ["(7, 8, 9)", "(np.int64(7), np.int64(8), np.int64(9))", "array([7, 8, 9])"])
+def test_a_printed_tuple_is_a_list_and_a_word_in_brackets_is_not(cell):
+    columns = {"f": [cell, "(7,)", "()", "(none)"]}
+    encoding = fitted({"features": {"f": {"type": "sequence", "min_count": 1}}}, columns)
+    assert items_in(encoding, columns, "f") == [["7", "8", "9"], ["7"], ["<missing>"], ["(none)"]]
+    plain = encoding.encode(RawRows(ListColumns(columns)))
+    assert plain.to_arrow() == encoding.encode(raw_of(columns)).to_arrow()
+
+
+def test_a_list_that_numpy_has_shortened_is_refused():
+    with pytest.raises(InputError, match="in place of its middle"):
+        fitted({"features": {"f": {"type": "sequence"}}}, {"f": [str(np.arange(2000))]})
+
+
+def test_padding_takes_no_place_and_a_side_list_keeps_its_own_zeros():
+    columns = {
+        "item": ["a"] * 3,
+        "brand": ["0"] * 3,
+        "seen": ["a|b|0|0", "0|0|0|c", "0|0|0|0"],
+        "brands": ["0|x|0|0", "0|0|0|y", "0|0|0|0"],
+    }
+    encoding = fitted({"features": features_of(padding=0, last=2)}, columns)
+    assert items_in(encoding, columns, "seen") == [["a", "b"], ["c"], ["<missing>"]]
+    assert items_in(encoding, columns, "brands") == [["0", "x"], ["y"], ["<missing>"]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "advice"),
+    [("a,b,0,0", "50% of its items are '0'"), ("a|b|c", "100% of its items hold '|'"), ("a,b,c,d,0,e", None)],
+)
+def test_the_counts_show_padding_and_a_wrong_separator(cell, advice):
+    spec = Spec.model_validate({"features": {"f": {"type": "sequence"}}})
+    found = misreading_in(count_feature(spec, "f", raw_of({"f": [cell, None]}), np.zeros(2, np.int8)))
+    assert (found and found.partition(". ")[0]) == advice
 
 
 def test_a_map_is_no_sequence():

@@ -59,3 +59,12 @@ def test_a_list_without_repeats_is_a_sequence_only_by_its_name():
     assert features["tags"] == {"type": "id", "separator": "|"}
     assert features["history_weights"] == {"type": "id", "multi": True}
     assert features["recent_videos"] == {"type": "sequence", "separator": "|", "shares": "video_id"}
+
+
+@pytest.mark.parametrize("mark", ["0", "-1"])
+def test_padding_is_found_and_does_not_hide_the_candidate(mark):
+    rng = np.random.default_rng(0)
+    histories = [list(map(str, rng.integers(1, 300, rng.integers(1, 9)))) for _ in range(ROWS)]
+    padded = ["|".join(history + [mark] * (60 - len(history))) for history in histories]
+    features = features_of({"item_id": rng.integers(1, 300, ROWS), "x": padded})
+    assert features["x"] == {"type": "sequence", "separator": "|", "padding": mark, "shares": "item_id"}
