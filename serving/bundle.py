@@ -22,7 +22,7 @@ from clickcross.train.engine.outcome import OPTIMIZER_FILE, WEIGHTS_FILE, Outcom
 from clickcross.train.evaluation.decision import GateDecision
 from clickcross.train.settings import ModelSettings
 
-FORMAT = 4
+FORMAT = 5
 MANIFEST_FILE = "model.json"
 SCORING_FILES = (WEIGHTS_FILE, SPEC_FILE, VOCABULARY_FILE)
 REMEDY = (

@@ -10,7 +10,7 @@ from clickcross.common.errors import reading_stored, require_format
 from clickcross.common.parquet import read_parquet, write_parquet
 from clickcross.common.paths import atomically, write_text
 
-FORMAT = 3
+FORMAT = 4
 # The underscore hides it from readers of the `vocabulary` table, where it lies beside the Parquet file.
 SPEC_FILE = "_encoding.json"
 VOCABULARY_FILE = "vocabulary.parquet"

@@ -44,7 +44,7 @@ from clickcross.train.settings import (
     TrainSettings,
 )
 
-FORMAT = 3
+FORMAT = 4
 DEFAULT_FOLDS = 10
 
 

@@ -13,7 +13,7 @@ from clickcross import jobs
 pytestmark = pytest.mark.slow
 
 
-# Format 4 changed only bundles, so one test opens it.
+# Each is named by its bundles' format. The newer ones need no migration, so fewer tests open them.
 RELEASES = ["0.1.0", "format-2", "format-3"]
 
 
@@ -26,7 +26,7 @@ def project(request, tmp_path):
     return project
 
 
-@pytest.mark.parametrize("project", [*RELEASES, "format-4"], indirect=True)
+@pytest.mark.parametrize("project", [*RELEASES, "format-4", "format-5"], indirect=True)
 def test_tables_bundles_and_the_export_open_and_score_alike(project):
     for name, rows in project.expected["rows"].items():
         assert jobs.sql(f"SELECT count(*) FROM {name}", project.config)[0].to_pylist() == [rows]
@@ -41,8 +41,16 @@ def test_tables_bundles_and_the_export_open_and_score_alike(project):
         scorer = jobs.Scorer(project.warehouse / "models" / model_id)
         assert scorer.predict(probe).tolist() == pytest.approx(scores, abs=1e-6)
     session = onnxruntime.InferenceSession(project.folder / "export/model.onnx")
-    (exported,) = session.run(None, jobs.Preparer(project.folder / "export").inputs(probe))
+    (exported,) = session.run(["p_click"], jobs.Preparer(project.folder / "export").inputs(probe))
     assert exported.tolist() == pytest.approx(project.expected["scores"][status.champion], abs=1e-5)
+
+
+@pytest.mark.parametrize("project", ["format-5"], indirect=True)
+def test_each_further_label_scores_alike(project):
+    probe = pl.read_csv(project.folder / "probe.csv")
+    for folder in ("warehouse/models/champion", "export"):
+        found = jobs.Scorer(project.folder / folder).predict_labels(probe)["p_bought"]
+        assert found.tolist() == pytest.approx(project.expected["p_bought"], abs=1e-5)
 
 
 def test_it_goes_on_with_a_warm_start_and_can_roll_back(project):
@@ -88,4 +96,4 @@ def test_no_bundle_or_export_keeps_sparks_settings(project):
     jobs.export(project.folder / "new export", config=project.config)
     jobs.gc(project.config)
     assert not secrets()
-    assert json.loads((project.warehouse / "_warehouse.json").read_text()) == {"format": 3}
+    assert json.loads((project.warehouse / "_warehouse.json").read_text()) == {"format": 4}
