@@ -13,7 +13,17 @@ from clickcross.etl.spark.table_sessions import delta_session
 from clickcross.jobs.cli.app import app
 
 # Each worker takes a whole file at a time. These start first, so that the workers end together.
-LONGEST_FILES = ["airflow", "faults", "real_logs", "cluster", "hosts", "install", "simulation", "every_model"]
+LONGEST_FILES = [
+    "airflow",
+    "real_logs",
+    "faults",
+    "cluster",
+    "install",
+    "hosts",
+    "every_model",
+    "simulation",
+    "tutorial",
+]
 
 
 def pytest_configure(config):

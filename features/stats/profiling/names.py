@@ -9,7 +9,8 @@ QUANTITY_WORDS = {
     *("age", "amount", "bid", "cnt", "cost", "count", "days", "duration", "height", "length", "ms"),
     *("ctr", "price", "rate", "ratio", "score", "seconds", "size", "total", "width"),
 }
-LIST_WORDS = {"tag", "tags", "ids", "list", "genres", "categories", "interests", "keywords", "topics"}
+SET_WORDS = {"tag", "tags", "genres", "interests", "keywords", "topics"}
+LIST_WORDS = {*SET_WORDS, "ids", "list", "categories"}
 SEQUENCE_WORDS = {
     *(
         "behavior",

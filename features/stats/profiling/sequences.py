@@ -12,7 +12,7 @@ from clickcross.features.parsing.sequences import OrderedLists
 from clickcross.features.parsing.values import canonical_ids
 from clickcross.features.stats.list_faults import PADDINGS
 from clickcross.features.stats.profiling.column import Column
-from clickcross.features.stats.profiling.names import ID_WORDS, SEQUENCE_WORDS, is_named, words_of
+from clickcross.features.stats.profiling.names import ID_WORDS, SEQUENCE_WORDS, SET_WORDS, is_named, words_of
 
 ROWS_READ = 10_000
 # A set, such as an item's tags, never has a value twice. A history has in at least this share of its longer lists.
@@ -50,7 +50,8 @@ class _Lists(NamedTuple):
     def is_history(self) -> bool:
         repeats = self.items.group_by("row").agg(pl.col("value").n_unique() < pl.len())["value"]
         is_repetitive = repeats.sum() > MIN_REPEAT_SHARE * (self.lengths > 1).sum()
-        return bool(is_repetitive or self.padding) or is_named(self.name, SEQUENCE_WORDS)
+        looks_ordered = bool(is_repetitive or self.padding) and not is_named(self.name, SET_WORDS)
+        return looks_ordered or is_named(self.name, SEQUENCE_WORDS)
 
     def lines_up_with(self, other: "_Lists") -> bool:
         """Lists that are all of one length may match by chance, unless both are named as histories."""

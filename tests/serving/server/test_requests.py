@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import random
+import threading
 import zlib
 
 import jsonschema
@@ -19,6 +20,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from clickcross import jobs
 from clickcross.jobs import Scorer
+from clickcross.serving.server.batching import ScoringQueue
 
 pytestmark = pytest.mark.slow
 
@@ -166,7 +168,17 @@ def test_a_compressed_body_is_taken_up_to_the_limit(server):
     assert server.request("/predict", body, Content_Encoding="br").status == 415
 
 
-def test_a_full_queue_refuses_at_once_while_the_probes_answer(bundle):
+def test_a_full_queue_refuses_at_once_while_the_probes_answer(bundle, monkeypatch):
+    probed = threading.Event()
+    score = ScoringQueue._score_by_halving
+
+    def score_once_probed(queue, scorer, query):
+        """Otherwise a busy machine could finish the long request before the probes are sent."""
+        while len(query.rows) == 999 and not probed.is_set():
+            yield
+        return (yield from score(queue, scorer, query))
+
+    monkeypatch.setattr(ScoringQueue, "_score_by_halving", score_once_probed)
     with server_thread(bundle, max_queue=1) as server, server.connect() as busy:
         busy.request("POST", "/predict", json.dumps({"rows": [7] * 999}))
         refused = next(
@@ -175,6 +187,7 @@ def test_a_full_queue_refuses_at_once_while_the_probes_answer(bundle):
         assert (refused.status, refused.headers["retry-after"]) == (503, "1")
         assert server.request("/health/live").status == 200
         assert server.metrics()["requests_in_flight"] == {("0",): 1}
+        probed.set()
         assert len(answer_on(busy).json["errors"]) == 999
         server.predict(rows=ROWS[:1])
 
