@@ -31,7 +31,7 @@ INIT = ["init", "logs", "--force", "--label", "clicked"]
         (["run", "--set", "crosses.x.of=[age, slots]"], "'slots', which is not a feature"),
         (["run", "--set", "train.epochs=0"], "train.epochs: it should be greater than 0, not 0."),
         (["run", "--set", "source.timezone=Asia/Shangai"], "Did you mean 'Asia/Shanghai'?"),
-        (["run", "--set", "format=4"], "format version 4"),
+        (["run", "--set", "format=99"], "format version 99"),
         (["run", "--set", "epochs"], "key=value"),
         (["run", "--model", "widedeep"], "Did you mean 'wide_deep'?"),
         (["run", "--date", "yesterday"], "YYYY-MM-DD"),

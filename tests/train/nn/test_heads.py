@@ -145,7 +145,8 @@ def test_the_click_runs_no_other_labels_tower_and_is_what_is_explained(heads, fe
 
 
 def test_a_label_has_linear_weights_where_the_click_has_none_unless_the_config_lists_them():
-    assert random_network(name="mlp").labels.wide_fields == ["item", "user", "price", "seen"]
+    # Not for the list that attention pools.
+    assert random_network(name="mlp").labels.wide_fields == ["item", "user", "price"]
     assert random_network(name="mlp", wide=["user"]).labels.wide_fields == ["user"]
     assert list(random_network(name="mlp", wide=[]).all_tables) == ["deep"]
 
