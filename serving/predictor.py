@@ -37,7 +37,7 @@ class Predictor:
                 f"The weights in {weights.parent} do not fit the model {model.name}: {error}"
             ) from None
         self._frozen = self.network.frozen()
-        self._frozen_labels = self.network.frozen_labels()
+        self._frozen_labels = self.network.frozen_labels(self._frozen)
         self._batch_rows = min(FORWARD_ROWS, self.network.model.micro_batch_rows)
 
     def logits(self, raw: RawRows) -> torch.Tensor:

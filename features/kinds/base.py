@@ -52,6 +52,11 @@ class Feature(StoredSettings, ABC):
     # Whether it reads every combination of its members' items, as a cross does.
     combines_members: ClassVar[bool] = False
 
+    @classmethod
+    def among(cls, features: Mapping[str, "Feature"]) -> dict[str, Self]:
+        """Returns those of the features that are of this kind."""
+        return {name: feature for name, feature in features.items() if isinstance(feature, cls)}
+
     # What the options imply.
 
     @property

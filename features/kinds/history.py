@@ -48,11 +48,6 @@ class History(Ranged):
     reading_options = frozenset()
     combines_members = True
 
-    @classmethod
-    def among(cls, features: Mapping[str, Feature]) -> dict[str, Self]:
-        """Returns those of the features that are histories."""
-        return {name: feature for name, feature in features.items() if isinstance(feature, cls)}
-
     @model_validator(mode="after")
     def _refuse_unused_options(self) -> Self:
         if self.stat != "ctr":

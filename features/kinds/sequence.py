@@ -38,11 +38,6 @@ class Sequence(Categorical):
     counted_as = "sequence"
     reading_options = frozenset(["last", "separator", "newest_first", "padding", "fold", "boolean"])
 
-    @classmethod
-    def among(cls, features: abc.Mapping[str, Feature]) -> dict[str, Self]:
-        """Returns those of the features that are sequences."""
-        return {name: feature for name, feature in features.items() if isinstance(feature, cls)}
-
     @model_validator(mode="after")
     def _refuse_unused_options(self) -> Self:
         self._refuse_unused(["max_length"], "on a sequence, whose length is set by last")

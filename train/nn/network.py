@@ -260,10 +260,12 @@ class Network(nn.Module):
 
         return forward
 
-    def frozen_labels(self) -> Callable[[Features], np.ndarray]:
-        """Returns the fastest form of `label_logits`, as `frozen` does of `forward`."""
+    def frozen_labels(
+        self, frozen: Callable[[Features], np.ndarray] | None = None
+    ) -> Callable[[Features], np.ndarray]:
+        """Returns the fastest form of `label_logits`. Pass the result of `frozen`, if there is one, to reuse it."""
         if not (labels := self.labels):
-            click = self.frozen()
+            click = frozen or self.frozen()
             return lambda features: click(features)[:, None]
         freeze_layers(self)
         tables = {name: table.frozen() for name, table in self.all_tables.items()}
