@@ -1,7 +1,21 @@
-"""Prefetching the items of an iterator on a thread."""
+"""How idle threads wait, and prefetching the items of an iterator on a thread."""
 
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+
+# About 50 microseconds, which is what waking a sleeping thread takes. GNU OpenMP's own default is 300,000.
+SPIN_COUNT = 2000
+
+
+def shorten_spinning() -> None:
+    """Makes the threads of torch and Numba sleep soon when idle, unless the user has chosen how they wait.
+
+    On a busy machine, a thread that spins keeps the one that it waits for off the core. This has no effect on a
+    torch that is already imported.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(SPIN_COUNT))
 
 
 def prefetched[Item](items: Iterator[Item]) -> Iterator[Item]:
