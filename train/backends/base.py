@@ -1,6 +1,8 @@
 """The interface of a back end, with an implementation in plain torch that runs on any device."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import EllipsisType
 
 import numpy as np
 import torch
@@ -16,7 +18,11 @@ Lookup = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 Layers = Callable[[torch.Tensor], np.ndarray | None]
 # From features to the vectors [rows, fields, dim] of their ids and numbers.
 Table = Callable[[Features], torch.Tensor]
-Step = Callable[[Batch], None]
+# A training step, or a part of one: from a batch and any further tensors to its outputs.
+Work = Callable[..., list[torch.Tensor]]
+# State that some work changes: tensors, each with the rows concerned.
+StateParts = Sequence[tuple[torch.Tensor, torch.Tensor | EllipsisType]]
+Changed = Callable[[Batch], StateParts]
 
 
 def plain_lookup(weight: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -25,15 +31,17 @@ def plain_lookup(weight: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 
 class StepRunner:
-    """Calls a training step on each batch."""
+    """Does the same work on each batch."""
 
     def prepare(self, batches: Iterable[Batch]) -> Iterable[Batch]:
         """Returns the batches as `run` needs them, still on the host."""
         return batches
 
-    def run(self, step: Step, batch: Batch) -> None:
-        """Has the effect of `step(batch)`."""
-        step(batch)
+    def run(
+        self, work: Work, batch: Batch, *tensors: torch.Tensor, changed: Changed | None = None
+    ) -> list[torch.Tensor]:
+        """Has the effect of `work(batch, *tensors)`, and returns its outputs. The next run may overwrite them."""
+        return work(batch, *tensors)
 
 
 class DeviceBackend:
@@ -68,6 +76,14 @@ class DeviceBackend:
     def micro_batches(self, batch: Batch, max_rows: int) -> Iterable[Batch]:
         """Returns the parts in which a batch goes through the network. `max_rows` is the model's advice for CPUs."""
         return [batch]
+
+    def fast_products(self) -> AbstractContextManager[None]:
+        """Returns a context in which fp32 matrix products may round as much as training can bear."""
+        return nullcontext()
+
+    def is_worth_compiling(self, steps: float) -> bool:
+        """Returns whether this many steps would win back the time that compiling them takes."""
+        return False
 
     def step_runner(self, is_static: bool) -> StepRunner:
         """Returns what runs the steps. A static step depends on its batch's shape alone, and never needs the host."""

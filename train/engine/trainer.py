@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import repeat
-from math import log
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from clickcross.train.backends import backend_for
+from clickcross.train.backends.base import StateParts
 from clickcross.train.data.batch import Batch
 from clickcross.train.distributed.collectives import ProcessGroup
-from clickcross.train.engine.label_losses import further_loss
+from clickcross.train.engine.compiled_step import CompiledStep
+from clickcross.train.engine.dense_step import DenseStep
 from clickcross.train.engine.label_statistics import (
     LabelPriors,
     calibration_shifts,
@@ -73,17 +73,18 @@ class Trainer:
         group: ProcessGroup | None = None,
         bf16: bool = False,
         negative_rate: float = 1,
+        compiles: bool = False,
     ) -> None:
-        """`negative_rate` is the share of the rows without a click that the training batches keep."""
+        """`negative_rate` is the share of the rows without a click that the training batches keep.
+
+        With `compiles`, a built-in model's forward and backward pass go through `torch.compile`.
+        """
         self.network = network
         self.group = group or ProcessGroup()
         self.bf16 = bf16
         self.device = network.bias.device
         self._backend = backend_for(self.device)
         self._backend.prepare_for_training()
-        # Down-sampling raises the log odds by this much. Adding it in the loss keeps the network calibrated.
-        self._logit_offset = -log(negative_rate)
-        self._negative_rate = negative_rate
         self.table_optimizers = {name: self._table_optimizer(name, settings) for name in network.all_tables}
         trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self._dense_optimizer = AdamWithEma(trainable, settings.dense_learning_rate)
@@ -94,8 +95,9 @@ class Trainer:
             optimizer.rate_scale = self._rate_scale
         # Epochs elapsed. Lazy L2 decays a row by the time since its last update.
         self._clock = torch.zeros((), dtype=torch.float64, device=self.device)
-        # An exchange between ranks needs the host.
-        self.step_runner = self._backend.step_runner(is_static=network.is_static and self.group.size == 1)
+        step_class = CompiledStep if compiles and network.is_static else DenseStep
+        self.dense_step = step_class(network, self._dense_optimizer.parameters, bf16, negative_rate)
+        self.step_runner = self._backend.step_runner(network.is_static)
 
     def _table_optimizer(self, name: str, settings: OptimizerSettings) -> RowAdagrad:
         table = self.network.all_tables[name]
@@ -191,20 +193,23 @@ class Trainer:
             self.network.train()
         ema_decay = 1 - min(max(epochs_per_step / EMA_EPOCHS, 1 / EMA_MAX_STEPS), 1)
         on_device = self._backend.to_device(self.step_runner.prepare(batches), self.device)
-        for batch, rate_scale in zip(
-            on_device, repeat(1) if rate_scales is None else rate_scales, strict=False
-        ):
-            self._rate_scale.fill_(rate_scale)
-            self._clock += epochs_per_step
-            self.step_runner.run(self._step, batch)
-            self._dense_optimizer.update_ema(ema_decay)
-            on_step()
+        scales = repeat(1) if rate_scales is None else rate_scales
+        with self._backend.fast_products():
+            for batch, rate_scale in zip(on_device, scales, strict=False):
+                self._rate_scale.fill_(rate_scale)
+                self._clock += epochs_per_step
+                if self.group.size == 1:
+                    self.step_runner.run(self._step, batch, changed=self._changed_by)
+                else:
+                    self._step(batch)
+                self._dense_optimizer.update_ema(ema_decay)
+                on_step()
 
     def end_pass(self) -> None:
         """Replaces the dense weights by their EMA."""
         self._dense_optimizer.load_ema()
 
-    def _step(self, batch: Batch) -> None:
+    def _step(self, batch: Batch) -> list[torch.Tensor]:
         dense_grads: list[torch.Tensor] = []
         for micro_batch in self._micro_batches(batch):
             grads = self._backward(micro_batch)
@@ -217,33 +222,36 @@ class Trainer:
             # What was pruned stays so.
             dense_grads[index] = dense_grads[index] * (self._dense_optimizer.parameters[index] != 0)
         self._dense_optimizer.step(dense_grads)
+        return []
+
+    def _changed_by(self, batch: Batch) -> StateParts:
+        """Returns the state that a step on this batch changes."""
+        dense = [*self._dense_optimizer.parameters, *self._dense_optimizer.state.values()]
+        of_tables = []
+        for name, optimizer in self.table_optimizers.items():
+            rows = self.network.all_tables[name].rows_of(batch.features).unique()
+            of_tables += [
+                (part, rows) for part in (optimizer.weight, optimizer.squares, optimizer.touched_at)
+            ]
+        return [*((part.detach(), ...) for part in dense), *of_tables]
 
     def _micro_batches(self, batch: Batch) -> Iterable[Batch]:
         return self._backend.micro_batches(batch, self.network.model.micro_batch_rows)
 
     def _backward(self, batch: Batch) -> list[torch.Tensor]:
         """Adds each table's gradients to its optimizer, and returns those of the dense weights."""
-        features = batch.features
-        labels = self.network.labels
-        tables = self.network.all_tables
-        rows = {name: table.rows_of(features) for name, table in tables.items()}
-        vectors = {name: self.table_optimizers[name].lookup(rows[name]).requires_grad_() for name in tables}
-        embedded = {name: table.embed(vectors[name], features) for name, table in tables.items()}
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-            conditional = self.network.conditional_logits(features, embedded) if labels else None
-            logits = self.network.logits(embedded, features) if conditional is None else conditional[..., 0]
-        loss = binary_cross_entropy_with_logits(
-            logits + self._logit_offset, batch.clicks.expand_as(logits), batch.weights, reduction="sum"
+        rows = {name: table.rows_of(batch.features) for name, table in self.network.all_tables.items()}
+        vectors = [self.table_optimizers[name].lookup(rows[name]) for name in rows]
+        gradients = self.dense_step.gradients
+        # An exchange between ranks needs the host. Then this part of a step is replayed, since the whole cannot be.
+        grads = (
+            gradients(batch, *vectors)
+            if self.group.size == 1
+            else self.step_runner.run(gradients, batch, *vectors)
         )
-        if labels and conditional is not None:
-            loss = loss + further_loss(labels, conditional, batch, self._negative_rate)
-        inputs = [*vectors.values(), *self._dense_optimizer.parameters]
-        grads = torch.autograd.grad(loss, inputs, materialize_grads=True)
-        for name, grad in zip(tables, grads, strict=False):
-            # An ensemble's members share the linear part, whose priors are those of one model.
-            is_shared = logits.dim() > 1 and name != "deep"
-            self.table_optimizers[name].add(rows[name], grad / len(logits) if is_shared else grad)
-        return [grad.contiguous() for grad in grads[len(tables) :]]
+        for name, grad in zip(rows, grads, strict=False):
+            self.table_optimizers[name].add(rows[name], grad)
+        return grads[len(rows) :]
 
     def _exchange_grads(self, dense_grads: list[torch.Tensor]) -> list[torch.Tensor]:
         """Returns the dense gradients summed over the ranks. Each table gets all ranks' gradients, in rank order."""

@@ -125,7 +125,8 @@ class Network(nn.Module):
     effect in a list of past clicks.
 
     Attributes:
-        embedding_width: The length of one ensemble member's embeddings.
+        members: The number of models in its ensemble.
+        embedding_width: The length of one member's embeddings.
         attended: The lists that attention pools.
         labels: The further labels' linear parts, or None if the click is the only label.
         is_static: Whether a step depends on its batch's shape alone, and padding cannot change its result.
@@ -159,6 +160,7 @@ class Network(nn.Module):
         members = [build_model(settings, self.deep.pooled_names, dense_fields) for _ in range(plan.members)]
         linear_parts = [self._label_tables(fields, plan) for _ in fields.labels]
         self.labels = FurtherLabels(fields, linear_parts, settings.heads == "esmm") if fields.labels else None
+        self.members = plan.members
         self.embedding_width = plan.embedding_width
         inputs = (len(self.deep.pooled_names) + dense_fields) * plan.embedding_width
         crossings = [

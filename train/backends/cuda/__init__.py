@@ -1,7 +1,8 @@
 """The CUDA back end: Triton kernels for the tables, copies that overlap the steps, and CUDA graphs."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from subprocess import CalledProcessError
 
@@ -15,6 +16,8 @@ from clickcross.train.data.batch import Batch
 from clickcross.train.optim.sparse_adagrad import AdagradSettings, RowAdagrad
 
 log = logging.getLogger(__name__)
+
+MIN_STEPS_TO_COMPILE = 100_000
 
 
 class CudaBackend(DeviceBackend):
@@ -38,6 +41,19 @@ class CudaBackend(DeviceBackend):
 
     def to_device(self, batches: Iterable[Batch], device: torch.device) -> Iterable[Batch]:
         return copy_ahead(batches, device)
+
+    @contextmanager
+    def fast_products(self) -> Iterator[None]:
+        before = torch.get_float32_matmul_precision()
+        # TF32: the range of fp32, with 10 bits of mantissa.
+        torch.set_float32_matmul_precision("high")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    def is_worth_compiling(self, steps: float) -> bool:
+        return steps >= MIN_STEPS_TO_COMPILE and _triton_works()
 
     def step_runner(self, is_static: bool) -> StepRunner:
         return GraphRunner() if is_static else StepRunner()
