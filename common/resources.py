@@ -23,13 +23,18 @@ def memory_bytes() -> int:
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit for (limit,) in limits)])
 
 
+def quota_threads() -> int:
+    """Returns the threads that a CPU quota leaves a library, or 0 if none binds and its own default will do."""
+    return cores if (cores := cpu_count()) < _affinity() else 0
+
+
 def limit_thread_pools() -> None:
     """Sizes the thread pools of torch, Arrow and NumPy to a CPU quota, unless `OMP_NUM_THREADS` is set.
 
     They would start a thread for each of the host's cores. Polars, DuckDB and the JVM read the quota themselves, and
     Numba's kernels follow torch.
     """
-    if "OMP_NUM_THREADS" in os.environ or (cores := cpu_count()) == _affinity():
+    if "OMP_NUM_THREADS" in os.environ or not (cores := quota_threads()):
         return
     os.environ["OMP_NUM_THREADS"] = str(cores)
     # These read the variable when they are imported.

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from clickcross.common.resources import limit_thread_pools
+
 if TYPE_CHECKING:
     from clickcross.common.errors import ClickcrossError as ClickcrossError
     from clickcross.common.errors import InputError as InputError
@@ -84,6 +86,9 @@ _MODULES = {
     "serving.scorer": ["Scorer"],
 }
 __all__ = [name for names in _MODULES.values() for name in names]
+
+# Before any command imports torch or Arrow. The command line passes through here too.
+limit_thread_pools()
 
 
 def __getattr__(name: str) -> Any:

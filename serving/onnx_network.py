@@ -10,6 +10,7 @@ import numpy as np
 
 from clickcross.common.errors import DamagedFile
 from clickcross.common.paths import children, local_copy
+from clickcross.common.resources import quota_threads
 from clickcross.features.encoding.encoded import Encoded
 from clickcross.features.encoding.matrices import FORWARD_ROWS, NetworkInputs, network_inputs
 from clickcross.serving.outputs import CLICK_OUTPUT
@@ -51,7 +52,7 @@ class OnnxNetwork:
     def __init__(self, folder: Path, threads: int | None = None) -> None:
         onnxruntime = import_runtime()
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or 0
+        options.intra_op_num_threads = threads or quota_threads()
         # Idle threads would spin, and take the cores from whatever runs between two calls.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # ONNX Runtime maps the weights' file. With a copy of its own, overwriting the export cannot change them.

@@ -16,6 +16,7 @@ from pydantic import Field, field_validator
 
 from clickcross.common import progress
 from clickcross.common.errors import ClickcrossError, InputError
+from clickcross.common.resources import cpu_count, memory_bytes
 from clickcross.common.settings import Settings
 from clickcross.etl.spark.jars import Library, delta_library, java_program
 
@@ -33,11 +34,13 @@ EMBEDDED_SETTINGS = {
     "spark.ui.enabled": "false",
     "spark.sql.catalogImplementation": "in-memory",
     "spark.sql.shuffle.partitions": "8",
-    "spark.driver.memory": f"{1 + (os.cpu_count() or 1)}g",
+    # A GiB for each core and one more, but no more than half of the memory: the tasks work outside the JVM.
+    "spark.driver.memory": f"{max(512, min((1 + cpu_count()) << 10, memory_bytes() // 2 >> 20))}m",
     "spark.driver.extraJavaOptions": "-XX:+UseParallelGC -Xms128m -Dderby.stream.error.field=java.lang.System.err",
 }
 # A Unix socket's path holds about 100 bytes, of which Spark's file names take 43.
 MAX_SOCKET_FOLDER_BYTES = 56
+TASK_BYTES = 1 << 30
 
 
 class SparkSettings(Settings):
@@ -227,7 +230,11 @@ def _scratch_settings(scratch: Path) -> dict[str, str]:
 def _with_retries(master: str) -> str:
     """Returns the master URL with four attempts per task, as on a cluster. The local default is one."""
     local = re.fullmatch(r"local(?:\[(\*|\d+)\])?", master)
-    return f"local[{local[1] or 1},4]" if local else master
+    if not local:
+        return master
+    # For *, a task for each core, as far as the memory has room for their Python workers.
+    tasks = max(1, min(cpu_count(), memory_bytes() // TASK_BYTES)) if local[1] == "*" else local[1] or 1
+    return f"local[{tasks},4]"
 
 
 def _launch_jvm(conf: Any, log: Path) -> Any:

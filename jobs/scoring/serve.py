@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from clickcross.common.errors import InputError
 from clickcross.common.paths import is_remote, parse_path
+from clickcross.common.resources import cpu_count
 from clickcross.serving.server import settings as defaults
 from clickcross.serving.server.settings import ServerSettings
 from clickcross.serving.server.supervisor import bind, run_server
@@ -90,7 +91,7 @@ def serve(
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise InputError(f"--name must be of letters, digits, dots and hyphens, not {name!r}.")
     location = _location_of(model, config)
-    cores = os.process_cpu_count() or 1
+    cores = cpu_count()
     settings = ServerSettings(
         location=str(location),
         name=name,

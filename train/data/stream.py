@@ -4,7 +4,6 @@ An epoch is a seeded list of blocks of row groups. Each block's rows are divided
 through the middle of a row group, so all ranks take the same steps and no row is dropped or repeated.
 """
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -17,6 +16,7 @@ import torch
 from clickcross.common.columns import LABEL, ORDER, WEIGHT
 from clickcross.common.errors import ClickcrossError
 from clickcross.common.labels import CLICK
+from clickcross.common.resources import cpu_count
 from clickcross.common.row_groups import RowGroup
 from clickcross.common.threads import prefetched
 from clickcross.features.encoding.encoded import Field
@@ -30,7 +30,7 @@ from clickcross.train.data.selection import Selection
 BLOCK_ROWS = 500_000
 # The same limit in stored bytes, for rows that are wide or hold long lists.
 BLOCK_BYTES = 100 << 20
-READER_THREADS = min(4, os.cpu_count() or 1)
+READER_THREADS = min(4, cpu_count())
 
 Columns = dict[str, Field]
 
