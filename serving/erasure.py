@@ -1,17 +1,23 @@
 """Erasing forgotten values from a bundle, in place."""
 
-from collections.abc import Callable, Mapping
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
 
+from clickcross.common.errors import DamagedFile, reading_stored
+from clickcross.common.paths import atomically, local_copy
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.serving.bundle import FORMAT, Manifest, checksums_of
 from clickcross.train.data.fields import Fields
 from clickcross.train.engine.outcome import OPTIMIZER_FILE, WEIGHTS_FILE
 from clickcross.train.nn.network import Network
+from clickcross.train.nn.stored import network_with
 from clickcross.train.optim.sparse_adagrad import INITIAL_SQUARES
-from clickcross.train.tensor_files import load_tensors, save_tensors
+from clickcross.train.tensor_files import map_tensors
 
 
 def erase_values(bundle: Path, encoding: Encoding, ids: Mapping[str, np.ndarray]) -> None:
@@ -22,9 +28,34 @@ def erase_values(bundle: Path, encoding: Encoding, ids: Mapping[str, np.ndarray]
     manifest = Manifest.load(bundle).model_copy(
         update={"format": FORMAT, "checksums": {}, "has_forgotten": True}
     )
-    network = Network(Fields.of(encoding), manifest.model)
-    network.load_state_dict(load_tensors(bundle / WEIGHTS_FILE))
-    state = load_tensors(bundle / OPTIMIZER_FILE)
+    with _editing(bundle / OPTIMIZER_FILE) as state, _editing(bundle / WEIGHTS_FILE) as weights:
+        network = network_with(Fields.of(encoding), manifest.model, weights)
+        _erase_rows(network, state, ids)
+        # The network has its own copy of all but the tables.
+        for name, tensor in network.state_dict().items():
+            if tensor.data_ptr() != weights[name].data_ptr():
+                weights[name].copy_(tensor)
+        manifest.outcome.weights = network.digest()
+        manifest.save(bundle)
+    encoding.without(ids).save_vocabulary(bundle)
+    manifest.checksums = checksums_of(bundle)
+    manifest.save(bundle)
+
+
+@contextmanager
+def _editing(path: Path) -> Iterator[dict[str, torch.Tensor]]:
+    """Yields the tensors of a copy of the file, mapped from disk. The copy replaces the file when the block ends."""
+    with atomically(path) as draft:
+        with reading_stored(path), local_copy(path) as local:
+            shutil.copyfile(local, draft)
+        try:
+            tensors = map_tensors(draft, writable=True)
+        except DamagedFile:
+            raise DamagedFile(path) from None
+        yield tensors
+
+
+def _erase_rows(network: Network, state: Mapping[str, torch.Tensor], ids: Mapping[str, np.ndarray]) -> None:
     for table_name, table in network.all_tables.items():
         if table_name not in network.table_fields:
             continue
@@ -35,13 +66,6 @@ def erase_values(bundle: Path, encoding: Encoding, ids: Mapping[str, np.ndarray]
                 state[f"{table_name}.touched_at"][rows] = 0
                 state[f"{table_name}.squares"][rows] = INITIAL_SQUARES
     network.vectors.erase(ids)
-    manifest.outcome.weights = network.digest()
-    manifest.save(bundle)
-    save_tensors(bundle / WEIGHTS_FILE, network.state_dict())
-    save_tensors(bundle / OPTIMIZER_FILE, state)
-    encoding.without(ids).save_vocabulary(bundle)
-    manifest.checksums = checksums_of(bundle)
-    manifest.save(bundle)
 
 
 def erase_segments(bundle: Path, is_erased: Callable[[str, str], bool]) -> None:

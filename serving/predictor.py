@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from clickcross.common.errors import InputError
 from clickcross.common.kernels import kernel
 from clickcross.features.encoding.encoded import Encoded, Field
 from clickcross.features.encoding.encoding import Encoding
@@ -16,26 +15,19 @@ from clickcross.features.ragged import Bag
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.collate import collate
 from clickcross.train.data.fields import Fields
-from clickcross.train.nn.network import Network
+from clickcross.train.nn.stored import load_network
 from clickcross.train.settings import ModelSettings
-from clickcross.train.tensor_files import load_tensors
 
 
 class Predictor:
-    """An encoding and the network that was trained on it."""
+    """An encoding and the network that was trained on it. `weights` and `snapshot` are those of `load_network`."""
 
-    def __init__(self, encoding: Encoding, model: ModelSettings, weights: Path) -> None:
+    def __init__(
+        self, encoding: Encoding, model: ModelSettings, weights: Path, snapshot: bool = False
+    ) -> None:
         self.encoding = encoding
         self.fields = Fields.of(encoding)
-        with torch.random.fork_rng(devices=[]):
-            self.network = Network(self.fields, model).eval()
-        try:
-            # Copied, since the tables' own memory is aligned and on huge pages.
-            self.network.load_state_dict(load_tensors(weights))
-        except RuntimeError as error:
-            raise InputError(
-                f"The weights in {weights.parent} do not fit the model {model.name}: {error}"
-            ) from None
+        self.network = load_network(self.fields, model, weights, snapshot)
         self._frozen = self.network.frozen()
         self._frozen_labels = self.network.frozen_labels(self._frozen)
         self._batch_rows = min(FORWARD_ROWS, self.network.model.micro_batch_rows)

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from clickcross.common.errors import InputError, needing_full_install
+from clickcross.common.resources import limit_thread_pools
 from clickcross.features.encoding.rows import RawRows
 from clickcross.serving.onnx_network import ONNX_FILE, OnnxNetwork
 from clickcross.serving.outputs import output_names
@@ -29,6 +30,8 @@ class Scorer(Preparer):
             ONNX Runtime and needs no torch.
         threads: The most threads for a forward pass; by default one for each core. For a bundle this sets torch's
             number, which holds for the whole process.
+        snapshot: Whether the bundle's files may be overwritten in place while it scores. Large tables are then mapped
+            from a copy in the temporary folder, and otherwise from the bundle.
 
     Attributes:
         outputs: `p_click`, and `p_NAME` for each further label.
@@ -37,7 +40,8 @@ class Scorer(Preparer):
         InputError: There is no bundle there, or it is damaged.
     """
 
-    def __init__(self, bundle: str | Path, threads: int | None = None) -> None:
+    def __init__(self, bundle: str | Path, threads: int | None = None, snapshot: bool = False) -> None:
+        limit_thread_pools()
         super().__init__(bundle)
         self.outputs = output_names(self.encoding.spec.labels)
         self._network: OnnxNetwork | Predictor
@@ -54,7 +58,7 @@ class Scorer(Preparer):
             torch.set_num_threads(threads)
         with in_bundle():
             self._network = predictor.Predictor(
-                self.encoding, self.manifest.model, self.folder / WEIGHTS_FILE
+                self.encoding, self.manifest.model, self.folder / WEIGHTS_FILE, snapshot
             )
 
     def predict(self, rows: Rows) -> np.ndarray:

@@ -14,6 +14,7 @@ from clickcross.jobs.config.schema import ConfigLike
 from clickcross.jobs.scoring.outputs import FILE_SUFFIXES, file_writer_for, is_delimited
 from clickcross.jobs.scoring.rows import find_bundle
 from clickcross.serving.scorer import Scorer
+from clickcross.train.nn.embedding import EmbeddingTable
 
 # The file is written in batches of about this many numbers.
 BATCH_NUMBERS = 1 << 20
@@ -61,12 +62,13 @@ def embeddings(
     if (writer := file_writer_for(out)) is None or out.is_dir():
         raise InputError(f"--out must be a file that ends in {FILE_SUFFIXES}; not {out.name!r}.")
     scorer = Scorer(find_bundle(model, config))
-    vectors = _vectors_of(scorer, feature)
-    size, dim = vectors.shape
+    table = _table_of(scorer, feature)
+    size = scorer.encoding.sizes[feature]
+    dim = table.weight.shape[1]
 
     def batch_of(start: int, stop: int) -> pa.RecordBatch:
         values = scorer.encoding.names(feature, pa.array(np.arange(start, stop, dtype=np.int32)))
-        part = vectors[start:stop]
+        part = table.embeddings_of(table.owners[feature], slice(start, stop)).numpy()
         if is_delimited(out):
             columns = {f"dim_{index}": part[:, index] for index in range(dim)}
         else:
@@ -83,8 +85,8 @@ def embeddings(
     return EmbeddingsResult(scorer.manifest.id, feature, rows, dim, out)
 
 
-def _vectors_of(scorer: Scorer, name: str) -> np.ndarray:
-    """Returns the vector of each of the feature's ids. Raises `InputError` if they stand for no values."""
+def _table_of(scorer: Scorer, name: str) -> EmbeddingTable:
+    """Returns the table that embeds the feature's ids. Raises `InputError` if they stand for no values."""
     spec = scorer.encoding.spec
     table = scorer.predictor.network.deep
     if not table.names:
@@ -100,4 +102,4 @@ def _vectors_of(scorer: Scorer, name: str) -> np.ndarray:
         raise InputError(f"{name!r} is a {shape}, so its values have no vectors of their own.")
     if name not in table.names:
         raise InputError(f"The model does not embed {name!r}. {suggestion(name, table.names)}")
-    return table.embeddings_of(table.owners[name]).numpy()
+    return table

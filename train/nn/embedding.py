@@ -6,11 +6,12 @@ from itertools import accumulate
 import torch
 from torch import nn
 
-from clickcross.train.backends import CPU, backend_for
+from clickcross.train.backends import backend_for
 from clickcross.train.backends.base import plain_lookup
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
 from clickcross.train.layers import Jagged
+from clickcross.train.nn.allocation import table_memory
 
 # A table's pooled fields [rows, fields, dim], and its unpooled ones.
 Embedded = tuple[torch.Tensor, dict[str, Jagged]]
@@ -70,8 +71,7 @@ class EmbeddingTable(nn.Module):
             owner: slice(start, start + sizes[owner]) for owner, start in zip(sizes, starts, strict=True)
         }
         self.starts = [self.owner_rows[owner].start for owner in self.owners.values()]
-        weight = CPU.table_zeros(rows + extra_rows, dim)
-        self.register_buffer("weight", weight.normal_().mul_(init_std) if init_std else weight)
+        self.register_buffer("weight", table_memory(rows + extra_rows, dim, init_std))
 
         id_columns, number_columns = ([fields.layout[name][1] for name in names] for names in (ids, numbers))
         # The features come before the crosses, so the columns are usually adjacent, and a slice copies nothing.
@@ -90,9 +90,9 @@ class EmbeddingTable(nn.Module):
         """The runs of rows that each have a prior of their own, in order. They begin with `owner_rows`."""
         return list(self.owner_rows.values())
 
-    def embeddings_of(self, owner: str) -> torch.Tensor:
-        """Returns the embedding of each id of a field that owns rows."""
-        return self.weight[self.owner_rows[owner]]
+    def embeddings_of(self, owner: str, ids: slice = slice(None)) -> torch.Tensor:
+        """Returns the embeddings of a field that owns rows: of a range of its ids, or by default of all."""
+        return self.weight[self.owner_rows[owner]][ids]
 
     def forward(self, features: Features) -> torch.Tensor:
         return self.embed(plain_lookup(self.weight, self.rows_of(features)), features)[0]

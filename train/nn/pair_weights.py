@@ -5,10 +5,11 @@ from itertools import combinations
 
 import torch
 
-from clickcross.train.backends import CPU, backend_for
+from clickcross.train.backends import backend_for
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
 from clickcross.train.layers import Jagged
+from clickcross.train.nn.allocation import table_memory
 from clickcross.train.nn.embedding import EmbeddingTable
 
 
@@ -25,7 +26,7 @@ class PairWeights(EmbeddingTable):
 
     def __init__(self, fields: Fields, chosen: Collection[str], buckets: int) -> None:
         super().__init__(fields, chosen, dim=0)
-        self.weight = CPU.table_zeros(buckets, 1)
+        self.weight = table_memory(buckets, 1)
         self.pair_count = len(self.names) * (len(self.names) - 1) // 2
         # The items of two bags make as many pairs as the longest list has items.
         self.has_static_shape = len(self._bag_names) < 2

@@ -15,6 +15,7 @@ from clickcross.train.data.batch import Features
 from clickcross.train.data.fields import Fields
 from clickcross.train.nn.embedding import Embedded, EmbeddingTable
 from clickcross.train.nn.vector_inputs import PretrainedVectors, VectorInputs
+from clickcross.train.tensor_files import scratch_copy
 
 # Pretrained vectors are projected in parts of this many numbers.
 PART_NUMBERS = 1 << 22
@@ -92,9 +93,12 @@ class ProjectingTable(EmbeddingTable):
 
     def frozen(self) -> Callable[[Features], Embedded]:
         """Projects the pretrained vectors once, so that an id then costs only its lookup."""
-        weight = self.weight.clone() if self._files else self.weight
+        weight = scratch_copy(self.weight) if self._files else self.weight
         for owner in self._files:
-            weight[self.owner_rows[owner]] = self.embeddings_of(owner)
+            rows = weight[self.owner_rows[owner]]
+            step = PART_NUMBERS // max(self._pretrained(owner).vectors.shape[1], weight.shape[1])
+            for ids in (slice(start, start + step) for start in range(0, len(rows), step)):
+                rows[ids] = self.embeddings_of(owner, ids)
         matrices = {name: weight[rows] for name, rows in self.matrix_rows.items()}
         lookup = backend_for(weight.device).inference_lookup()
 
@@ -104,13 +108,12 @@ class ProjectingTable(EmbeddingTable):
 
         return embed
 
-    def embeddings_of(self, owner: str) -> torch.Tensor:
-        own = super().embeddings_of(owner)
+    def embeddings_of(self, owner: str, ids: slice = slice(None)) -> torch.Tensor:
+        own = super().embeddings_of(owner, ids)
         if owner not in self._files:
             return own
-        matrix = self.weight[self.matrix_rows[owner]]
-        parts = torch.arange(len(own), device=own.device).split(PART_NUMBERS // len(matrix))
-        return torch.cat([self._of_ids(owner, ids, own[ids], matrix) for ids in parts])
+        numbers = torch.arange(*ids.indices(len(self._pretrained(owner).vectors)), device=own.device)
+        return self._of_ids(owner, numbers, own, self.weight[self.matrix_rows[owner]])
 
     def clear_pretrained_rows(self) -> None:
         """Zeroes the own rows of the ids that have a vector, so that one which training never sees has only that."""

@@ -9,6 +9,7 @@ from torch import nn
 from clickcross.train.data.batch import Features
 from clickcross.train.data.fields import Fields
 from clickcross.train.data.standardize import moments_of, standardized
+from clickcross.train.nn.allocation import table_memory
 
 
 class VectorScale(nn.Module):
@@ -35,7 +36,7 @@ class PretrainedVectors(nn.Module):
 
     def __init__(self, size: int, dim: int) -> None:
         super().__init__()
-        self.register_buffer("vectors", torch.zeros(size, dim))
+        self.register_buffer("vectors", table_memory(size, dim))
         self.register_buffer("has_vector", torch.zeros(size, dtype=torch.bool))
         self.scale = VectorScale(dim)
 
