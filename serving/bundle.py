@@ -25,6 +25,8 @@ from clickcross.train.settings import ModelSettings
 FORMAT = 5
 MANIFEST_FILE = "model.json"
 SCORING_FILES = (WEIGHTS_FILE, SPEC_FILE, VOCABULARY_FILE)
+# On S3 each block is a request.
+CHECKSUM_BLOCK_BYTES = 16 << 20
 REMEDY = (
     "Copy the model again, or use another: `clickcross rollback` and `clickcross promote ID` move the champion, "
     "and `clickcross run` replaces a damaged one."
@@ -49,8 +51,11 @@ class Checksum(BaseModel):
     @classmethod
     def of(cls, path: Path) -> "Checksum":
         """Returns the checksum of this file."""
+        digest = hashlib.sha256()
         with path.open("rb") as file:
-            return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+            while block := file.read(CHECKSUM_BLOCK_BYTES):
+                digest.update(block)
+            return cls(size=file.tell(), sha256=digest.hexdigest())
 
 
 class Lineage(BaseModel):

@@ -1,6 +1,7 @@
 """A trained network in torch, with the encoding that feeds it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from clickcross.features.ragged import Bag
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.collate import collate
 from clickcross.train.data.fields import Fields
+from clickcross.train.nn.device_network import DeviceNetwork, scoring_device
 from clickcross.train.nn.stored import load_network
 from clickcross.train.settings import ModelSettings
 
@@ -27,10 +29,29 @@ class Predictor:
     ) -> None:
         self.encoding = encoding
         self.fields = Fields.of(encoding)
+        self._model = model
         self.network = load_network(self.fields, model, weights, snapshot)
         self._frozen = self.network.frozen()
         self._frozen_labels = self.network.frozen_labels(self._frozen)
         self._batch_rows = min(FORWARD_ROWS, self.network.model.micro_batch_rows)
+
+    @contextmanager
+    def on_device(self, requested: str) -> Iterator[None]:
+        """Predicts on the GPU inside the block, in large batches, if `scoring_device` finds one for this setting."""
+        if (device := scoring_device(requested, self.network)) is None:
+            yield
+            return
+        on_cpu = self._frozen, self._frozen_labels, self._batch_rows
+        with closing(
+            DeviceNetwork(self.network, self.fields, self._model, device, self._frozen_labels)
+        ) as copy:
+            self._frozen = copy.logits
+            self._frozen_labels = copy.label_logits
+            self._batch_rows = copy.batch_rows
+            try:
+                yield
+            finally:
+                self._frozen, self._frozen_labels, self._batch_rows = on_cpu
 
     def logits(self, raw: RawRows) -> torch.Tensor:
         """Returns each raw row's logit."""

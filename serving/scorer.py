@@ -130,6 +130,11 @@ class Scorer(Preparer):
         return pa.table(list(np.concatenate(parts).T), [BASE_COLUMN, *self.encoding.spec.fields])
 
     @property
+    def is_export(self) -> bool:
+        """Whether the model is an export, which runs on ONNX Runtime."""
+        return isinstance(self._network, OnnxNetwork)
+
+    @property
     def predictor(self) -> "Predictor":
         """The network in torch. Raises `InputError` for an export, which has none."""
         if isinstance(self._network, OnnxNetwork):

@@ -57,7 +57,7 @@ def train_challenger(warehouse: Warehouse, plan: RunPlan, model: ModelPlan) -> N
     )
     trained.encoding.save(work)
     save_distributions(work, measure_distributions(warehouse, events, plan.window, trained.encoding))
-    holdout = HoldoutRows(warehouse, events, plan.window, trained.split, config.spec)
+    holdout = HoldoutRows(warehouse, events, plan.window, trained.split, config.spec, config.train.device)
     leaks = LeakEvidence(warehouse, plan)
     baselines = Baselines(warehouse, plan, model, holdout, leaks)
     totals = list(map(CountStage(warehouse, events, config.spec).label_totals, plan.window))

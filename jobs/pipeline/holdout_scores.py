@@ -75,11 +75,18 @@ def as_ids(name: str, column: pa.Array) -> pa.Array:
 
 
 class HoldoutRows:
-    """The rows that the gate judges by, with the further labels of the challenger's spec."""
+    """The rows that the gate judges by, with the further labels of the challenger's spec. `device` is train.device."""
 
     def __init__(
-        self, warehouse: Warehouse, events: Events, window: Sequence[str], split: Split, spec: Spec
+        self,
+        warehouse: Warehouse,
+        events: Events,
+        window: Sequence[str],
+        split: Split,
+        spec: Spec,
+        device: str,
     ) -> None:
+        self._device = device
         self._spec = spec
         self.split = split
         self._warehouse = warehouse
@@ -100,7 +107,10 @@ class HoldoutRows:
             encoding_folder, self._days
         )
         orders = range(self.split.holdout, self.split.end)
-        with closing(self._events.rows_in(self._days, orders, [*spec.columns, *columns], self._spec)) as rows:
+        with (
+            model.on_device(self._device),
+            closing(self._events.rows_in(self._days, orders, [*spec.columns, *columns], self._spec)) as rows,
+        ):
             return score_labels(
                 _first(rows, max_rows) if max_rows else rows, model, history, columns, self._spec.labels
             )

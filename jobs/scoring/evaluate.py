@@ -26,11 +26,16 @@ from clickcross.features.parsing.labels import NOT_BINARY, LabelReader
 from clickcross.features.parsing.numbers import parse_numbers
 from clickcross.features.parsing.times import as_timestamps
 from clickcross.features.parsing.values import as_text, nulled
-from clickcross.jobs.config.schema import Config, ConfigLike, load_config
+from clickcross.jobs.config.schema import ConfigLike
 from clickcross.jobs.pipeline.holdout_scores import as_ids
 from clickcross.jobs.scoring.file_drift import FileDrift
 from clickcross.jobs.scoring.inputs import raise_on_malformed, with_absent_columns
-from clickcross.jobs.scoring.rows import find_bundle, is_bundle_folder, open_rows, report_problems
+from clickcross.jobs.scoring.rows import (
+    config_section,
+    open_rows,
+    open_scorer,
+    report_problems,
+)
 from clickcross.serving.preparer import Problems
 from clickcross.serving.row_times import times_of
 from clickcross.serving.scorer import Scorer
@@ -97,11 +102,10 @@ def evaluate(
             are unreadable, or all are of one class.
     """
     seconds: dict[str, float] = {}
-    with progress.timed(seconds, "evaluate"):
-        scorer = Scorer(find_bundle(model, config))
+    with progress.timed(seconds, "evaluate"), open_scorer(model, config) as scorer:
         source = scorer.manifest.source
         asked = [by] if isinstance(by, str) else list(dict.fromkeys(by or ()))
-        configured = _metric_settings(scorer, model, config)
+        configured = MetricSettings.model_validate(config_section("metrics", scorer, model, config))
         needed = [source.label, *filter(None, [source.weight]), *asked]
         # Where the query makes a column of `metrics` or a further label, raw logs lack it.
         optional = [*configured.columns, *label_columns(scorer.encoding.spec.labels).values()]
@@ -141,13 +145,6 @@ def _label_estimates(tables: dict[str, ScoreTable], where: str) -> dict[str, Est
         if not scores.rows:
             logger.warning("No row of %s has the label %r, so it has no metrics.", where, name)
     return {name: scores.overall() for name, scores in tables.items() if scores.rows}
-
-
-def _metric_settings(scorer: Scorer, model: str | Path | None, config: ConfigLike) -> MetricSettings:
-    """Returns the config's `metrics` section, or the bundle's own where no config is needed."""
-    if isinstance(config, Config) or not is_bundle_folder(model):
-        return load_config(config).metrics
-    return MetricSettings.model_validate(scorer.manifest.config.get("metrics", {}))
 
 
 def _usable_settings(configured: MetricSettings, by: list[str] | None, logs: list[LogFile]) -> MetricSettings:

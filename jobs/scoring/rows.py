@@ -3,10 +3,10 @@
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 import pyarrow as pa
@@ -25,6 +25,7 @@ from clickcross.jobs.scoring.sql_step import needs_query, query_results
 from clickcross.serving.bundle import MANIFEST_FILE
 from clickcross.serving.model_registry import Registry
 from clickcross.serving.preparer import Preparer, Problems
+from clickcross.serving.scorer import Scorer
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -42,6 +43,24 @@ def find_bundle(model: str | Path | None, config: ConfigLike) -> Path:
     if model and is_bundle_folder(model):
         return parse_path(model)
     return Registry(load_config(config).open_warehouse().models).folder(str(model) if model else None)
+
+
+def config_section(
+    name: str, bundle: Preparer, model: str | Path | None, config: ConfigLike
+) -> dict[str, Any]:
+    """Returns a section of the config, or the bundle's own where no config is needed."""
+    if isinstance(config, Config) or not is_bundle_folder(model):
+        return dict(getattr(load_config(config), name))
+    return dict(bundle.manifest.config.get(name, {}))
+
+
+@contextmanager
+def open_scorer(model: str | Path | None, config: ConfigLike) -> Iterator[Scorer]:
+    """Yields a scorer for many rows. That of a bundle uses the GPU if there is one, unless train.device is cpu."""
+    scorer = Scorer(find_bundle(model, config))
+    device = config_section("train", scorer, model, config).get("device", "auto")
+    with nullcontext() if scorer.is_export else scorer.predictor.on_device(device):
+        yield scorer
 
 
 @dataclass(frozen=True)

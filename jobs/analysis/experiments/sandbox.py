@@ -90,7 +90,7 @@ class EncodedWindow:
 
 @dataclass(frozen=True)
 class SandboxModel:
-    """A model that was trained in a sandbox, and is kept in memory only."""
+    """A model that was trained in a sandbox, and whose files are deleted. Its large tables stay mapped."""
 
     window: EncodedWindow
     config: Config
@@ -120,13 +120,14 @@ class SandboxModel:
 
     def label_scores(self, day: str | None = None) -> LabelScores:
         """Returns its scores of `unseen_rows` for every label."""
-        return score_labels(
-            self.unseen_rows(day),
-            self.predictor,
-            self.history(day),
-            self.config.metrics.columns,
-            self.config.labels,
-        )
+        with self.predictor.on_device(self.config.train.device):
+            return score_labels(
+                self.unseen_rows(day),
+                self.predictor,
+                self.history(day),
+                self.config.metrics.columns,
+                self.config.labels,
+            )
 
     def _unseen_days(self, day: str | None) -> list[str]:
         return [day] if day else self.window.events.days_from(self.window.days, self.trained.split.holdout)

@@ -12,8 +12,10 @@ from support import logs_of, released_project
 
 from clickcross import jobs
 from clickcross.jobs import InputError, Scorer
+from clickcross.serving import predictor
 from clickcross.serving.bundle import Manifest
 from clickcross.serving.erasure import erase_values
+from clickcross.train.nn.device_network import DeviceNetwork
 
 ROWS = logs_of(9, 600).with_columns(weight=pl.int_range(600) % 3 + 0.5)
 
@@ -105,6 +107,26 @@ def test_scores_are_written_as_json_lines_too(bundle, tmp_path):
     written = pl.read_ndjson(jobs.score(tmp_path / "in.parquet", tmp_path / "out.jsonl.gz", model=bundle).out)
     assert written.drop("p_click", "time").equals(ROWS.drop("time"))
     np.testing.assert_allclose(written["p_click"], Scorer(bundle).predict(ROWS), rtol=1e-6)
+
+
+@pytest.mark.parametrize("device", ["auto", "cpu"])
+def test_files_are_scored_on_the_device_that_the_bundle_allows(device, bundle, tmp_path, monkeypatch):
+    """The CPU stands in for a GPU."""
+    reconfigure(bundle, train={"device": device})
+    monkeypatch.setattr(
+        predictor, "scoring_device", lambda requested, _: torch.device("cpu") if requested == "auto" else None
+    )
+    batches = []
+    label_logits = DeviceNetwork.label_logits
+    monkeypatch.setattr(
+        DeviceNetwork,
+        "label_logits",
+        lambda self, rows: batches.append(rows.rows) or label_logits(self, rows),
+    )
+    (rows := pl.concat([ROWS] * 4)).write_parquet(tmp_path / "in.parquet")
+    written = pl.read_parquet(jobs.score(tmp_path / "in.parquet", tmp_path / "out.parquet", model=bundle).out)
+    np.testing.assert_allclose(written["p_click"], Scorer(bundle).predict(rows), atol=1e-6)
+    assert batches == ([2400] if device == "auto" else [])
 
 
 def test_the_contributions_sum_to_the_logit_whatever_rows_come_with_it(bundle):
