@@ -5,6 +5,7 @@ GPU_PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
+GPU_INSTALL = $(GPU_PYTHON) -m pip install --quiet --no-compile --target "$$PYTHONPATH" --constraint constraints.txt
 # The strict mode links each source file under its installed name, which mypy and editors can follow.
 EDITABLE := --config-settings-package clickcross:editable_mode=strict --editable
 # A folder's time changes when a file is added to it, and a new file needs a new link.
@@ -19,13 +20,15 @@ demo: java .venv/.core
 airflow: java .venv/.dev
 	$(BIN)/python examples/local_airflow.py
 
-test: java lint quick .venv/.horovod
-	$(PYTEST) -m slow
+# The last line is the CPU form of `gpu-check`, on a Python as bare as a GPU machine's.
+test: java lint quick .venv/.horovod .venv/bare
+	$(PYTEST) -m slow --ignore tests/gpu
+	$(MAKE) gpu-check GPU_PYTHON=.venv/bare/bin/python ARGS="--device auto --rows 4000 --epochs 1 --batch-sizes 2048"
 
 # Java is hidden, so that a test which needs it fails until it is marked slow.
 quick: .venv/.dev
 	$(BIN)/ruff check .
-	JAVA_HOME=/nonexistent $(PYTEST) -m "not slow"
+	JAVA_HOME=/nonexistent $(PYTEST) -m "not slow" --ignore tests/gpu
 
 docs: .venv/.core
 	$(BIN)/python docs/generate_api.py
@@ -48,10 +51,14 @@ benchmark-serving: java .venv/.core
 	$(INSTALL) --requirement benchmarks/requirements.txt $(EDITABLE) ".[serve]"
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
-# With the machine's own Python and torch, and no Spark. The link gives the checkout its installed name.
+# With the machine's own Python, torch, NumPy, pyarrow and Numba. The small libraries go into a temporary folder, and
+# the link gives the checkout its installed name.
 gpu-check:
 	export PYTHONPATH=$$(mktemp -d) && trap 'rm -r "$$PYTHONPATH"' EXIT && ln -s "$$PWD" "$$PYTHONPATH/clickcross" && \
-	$(GPU_PYTHON) -m pytest --confcutdir tests/gpu tests/gpu && $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+	$(GPU_INSTALL) --requirement tests/gpu/requirements.txt && \
+	$(GPU_INSTALL) --no-deps petastorm pandas && \
+	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --confcutdir tests/gpu tests/gpu && \
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 java:
 	@test -x "$(JAVA_HOME)/bin/java" || command -v java >/dev/null || { \
@@ -69,6 +76,10 @@ $(BIN)/uv:
 .venv/.dev: .venv/.core
 	$(INSTALL) $(EDITABLE) ".[dev,airflow,horovod,s3,serve,mlflow]"
 	@touch $@
+
+.venv/bare: constraints.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --python $@/bin/python --constraint constraints.txt torch numpy pyarrow numba
 
 .venv/.horovod: constraints.txt train/distributed/horovod_build.py | .venv/.dev
 	$(BIN)/clickcross install horovod

@@ -1,4 +1,4 @@
-"""A training job on generated logs, encoded in this process, for machines that have no Spark."""
+"""A training job on generated logs, encoded in this process, for machines that have no Spark and no Polars."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from benchmarks.criteo_like import chunks
+from benchmarks.criteo_like import MIN_COUNT, chunks
 from clickcross.common.columns import FILE, LABEL, ORDER, ROW
 from clickcross.common.row_groups import row_groups
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.rows import RawRows
 from clickcross.features.encoding.spec import Spec
-from clickcross.features.stats.counts import count_feature, merged_shards
 from clickcross.train.data.fields import Fields
 from clickcross.train.data.selection import Selection
 from clickcross.train.engine.job import TrainJob
@@ -34,7 +34,14 @@ def encoded_job(folder: Path, rows: int, sections: Mapping[str, Any], seed: int 
     clicks = logs["label"].to_numpy().astype(np.int8)
 
     def fit(name: str) -> pa.Array:
-        return spec.features[name].fit(merged_shards(count_feature(spec, name, raw, clicks)))
+        feature = spec.features[name]
+        values = logs[name].drop_null()
+        if separator := getattr(feature, "separator", None):
+            values = pc.list_flatten(pc.split_pattern(values, separator))
+        distinct, impressions = values.value_counts().flatten()
+        if feature.type == "id":
+            return distinct.filter(pc.greater_equal(impressions, MIN_COUNT))
+        return feature.fit([pa.table({"value": distinct.cast(pa.string()), "impressions": impressions})])
 
     def write(part: slice) -> Path:
         orders = np.arange(rows)[part]

@@ -22,14 +22,16 @@ from clickcross.train.nn.network import Network
 from clickcross.train.settings import TrainSettings
 
 TRIES = 5
+PEER = "stock PyTorch"
+# Rows a second on one H100, in batches of this size.
+TARGET_RATE = 20_000_000
+TARGET_BATCH_SIZE = 65_536
 
 
 def lines(job: TrainJob, batch_size: int, epochs: int, device: torch.device) -> Iterator[Line]:
-    """Yields the comparison of the steps alone, and then that of a whole job."""
+    """Yields the comparisons of the steps alone, as short and as long runs take them, and then of a whole job."""
     job = replace(job, settings=TrainSettings(batch_size=batch_size, epochs=epochs, precision="bf16"))
     batches = list(Stream(job.train, job.stream_options, [0]))
-    network = Network(job.fields, job.model).to(device)
-    trainer = Trainer(network, OptimizerSettings.of(job.settings), bf16=True)
 
     def rate(learn: Callable[[], None]) -> float:
         def finish() -> None:
@@ -39,16 +41,19 @@ def lines(job: TrainJob, batch_size: int, epochs: int, device: torch.device) -> 
         finish()
         return job.train.rows / seconds_of(finish, TRIES)
 
-    ours = rate(lambda: trainer.learn(batches, 1 / len(batches)))
+    def our_rate(compiles: bool) -> float:
+        network = Network(job.fields, job.model).to(device)
+        trainer = Trainer(network, OptimizerSettings.of(job.settings), bf16=True, compiles=compiles)
+        return rate(lambda: trainer.learn(batches, 1 / len(batches)))
+
+    ours = our_rate(compiles=False)
     peer = rate(one_table.one_pass(job, batches, device))
-    yield rated(f"`wide_deep` steps, batches of {batch_size:,}", ours, "stock PyTorch", peer, 2)
-    yield rated(
-        "the same, Petastorm included",
-        job(ProcessGroup(), device).rows_per_second,
-        "stock PyTorch",
-        peer,
-        None,
-    )
+    yield rated(f"`wide_deep` steps, batches of {batch_size:,}", ours, PEER, peer, 2)
+    if batch_size == TARGET_BATCH_SIZE:
+        yield rated("the same", ours, "the target", TARGET_RATE, 1)
+    if device.type == "cuda":
+        yield rated("the same, compiled", our_rate(compiles=True), PEER, peer, 2)
+    yield rated("the same, Petastorm included", job(ProcessGroup(), device).rows_per_second, PEER, peer, None)
 
 
 def main() -> None:
@@ -57,7 +62,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4096, 65_536])
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--device", choices=["auto", "cuda", "cpu"], default="cuda")
     options = parser.parse_args()
     device = select_device(options.device, 0, 1)
     print(

@@ -2,25 +2,26 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from sequence_batches import SEQUENCE_FIELDS, sequence_batch
+from step_support import assert_alike, batches_of, fields_with, network_of, trained, with_further_labels
 from torch import nn
 
 from clickcross.train.backends import cuda
 from clickcross.train.backends.base import StepRunner
+from clickcross.train.backends.comparison import run_beside
 from clickcross.train.backends.cuda import graphs
 from clickcross.train.backends.cuda.padding import padded
 from clickcross.train.backends.fixed_point import FixedPointSum
-from clickcross.train.data.batch import Batch, Features, Items
-from clickcross.train.data.fields import Fields
 from clickcross.train.engine.trainer import OptimizerSettings, Trainer
 from clickcross.train.layers import Crossing
 from clickcross.train.models import NAMES
 from clickcross.train.nn.network import Network
 from clickcross.train.optim.sparse_adagrad import AdagradSettings, RowAdagrad
-from clickcross.train.settings import ModelSettings
+from clickcross.train.settings import ModelSettings, TrainSettings
 
 pytestmark = pytest.mark.slow
 
@@ -37,58 +38,6 @@ class Normalized(Crossing):
 
     def forward(self, embedded):
         return self.layer((embedded - embedded.mean(0)).flatten(1))[:, 0] * min(embedded.max().item(), 0.1)
-
-
-def fields_with(lists):
-    shapes = {"n": "number"} | {f"list{index}": "bag" for index in range(lists)}
-    sizes = {"a": 3, "b": 5000, "n": 2} | {f"list{index}": 300 for index in range(lists)}
-    return Fields(sizes, shapes)
-
-
-def network_of(name, lists=1):
-    torch.manual_seed(0)
-    settings = ModelSettings(name=name, embedding_dim=8, hidden=[16, 16], rank=4, pair_buckets=9000)
-    return Network(fields_with(lists), settings)
-
-
-def batches_of(lengths, lists=1):
-    torch.manual_seed(1)
-    batches = []
-    for rows in lengths:
-        ids = torch.stack([torch.randint(3, (rows,)), (5000 ** torch.rand(rows)).long() - 1], 1).int()
-        numbers = torch.randn(rows, 1).where(torch.rand(rows, 1) < 0.8, torch.nan)
-        bags = tuple(
-            Items(
-                torch.randint(rows or 1, (3 * rows,)).sort().values.int(),
-                torch.randint(300, (3 * rows,)).int(),
-                torch.rand(3 * rows),
-            )
-            for _ in range(lists)
-        )
-        labels = (torch.rand(rows) < 0.2 + 0.2 * ids[:, 0]).float()
-        batches.append(
-            Batch(
-                Features(fields_with(lists).layout, ids, numbers, bags),
-                {"click": labels},
-                torch.rand(rows) + 0.5,
-            )
-        )
-    return batches
-
-
-def trained(network, batches, device="cpu", bf16=False):
-    optimizers = OptimizerSettings(0.001, AdagradSettings(0.05, 3), AdagradSettings(0.05, 3))
-    trainer = Trainer(deepcopy(network).to(device), optimizers, bf16=bf16)
-    # The steps' lengths differ, so that a graph which froze the first would show.
-    trainer.learn(batches[:4], 0.002)
-    trainer.learn(batches[4:], 0.03)
-    return trainer
-
-
-def assert_alike(actual, expected, tolerance=2e-4):
-    torch.testing.assert_close(
-        actual.state(), expected.state(), rtol=tolerance, atol=tolerance, check_device=False
-    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -160,13 +109,7 @@ def test_bf16_gives_the_same_bits_with_graphs_and_without(name, gpu, monkeypatch
 
 @pytest.mark.parametrize("heads", ["shared_bottom", "mmoe", "esmm"])
 def test_further_labels_are_learned_as_on_the_cpu(heads, device):
-    torch.manual_seed(0)
-    fields = replace(fields_with(1), labels={"buy": "click", "like": None})
-    network = Network(fields, ModelSettings(name="deepfm", embedding_dim=8, hidden=[16], heads=heads))
-    batches = batches_of(LENGTHS)
-    for index, batch in enumerate(batches):
-        buy, like = torch.randint(-1, 2, (2, len(batch))).float()
-        batches[index] = replace(batch, labels={**batch.labels, "buy": buy * batch.clicks, "like": like})
+    network, batches = with_further_labels(heads, LENGTHS)
     actual = trained(network, batches if device.type == "cuda" else list(map(padded, batches)), device)
     expected = trained(network, batches)
     assert device.type == "cpu" or actual.step_runner.graph_count == 3
@@ -206,3 +149,57 @@ def test_without_triton_a_gpu_learns_the_same(gpu, monkeypatch):
         type(without.table_optimizers["deep"]) is RowAdagrad is not type(with_triton.table_optimizers["deep"])
     )
     assert_alike(without, with_triton)
+
+
+def test_tf32_learns_nearly_the_same_and_ends_with_the_steps(gpu):
+    torch.manual_seed(0)
+    network = Network(fields_with(1), ModelSettings(hidden=[256, 256]))
+    batches = batches_of(LENGTHS)
+    precisions = set()
+    network.model.register_forward_hook(lambda *_: precisions.add(torch.get_float32_matmul_precision()))
+    actual = trained(network, batches, gpu)
+    assert (precisions, torch.get_float32_matmul_precision()) == ({"high"}, "highest")
+    assert actual.evaluate(batches) == pytest.approx(trained(network, batches).evaluate(batches), abs=1e-3)
+
+
+def test_a_graph_that_froze_a_value_is_dropped_before_it_does_harm(gpu, caplog):
+    network = network_of("wide_deep")
+    batches = batches_of([1001] * 6)
+
+    def with_a_rising_factor(device):
+        trainer = Trainer(deepcopy(network).to(device), OptimizerSettings.of(TrainSettings()))
+        factors = [1.0]
+        trainer.network.model.register_forward_hook(lambda _, __, logits: logits * factors[-1])
+        trainer.learn(batches, 0.01, lambda: factors.append(factors[-1] + 1))
+        return trainer
+
+    actual = with_a_rising_factor(gpu)
+    assert actual.step_runner.graph_count == 0
+    assert "without CUDA graphs" in caplog.text
+    assert_alike(actual, with_a_rising_factor("cpu"))
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_check_of_a_replay_leaves_the_plain_steps_state(is_faulty, device):
+    torch.manual_seed(0)
+    network = Network(fields_with(1), ModelSettings(name="deepfm", hidden=[16], dropout=0.3))
+    (batch,) = (batch.to(device) for batch in batches_of([50]))
+    other = replace(batch, weights=batch.weights * 1.01) if is_faulty else batch
+    checked, plain = (
+        Trainer(deepcopy(network).to(device), OptimizerSettings.of(TrainSettings())) for _ in range(2)
+    )
+    torch.manual_seed(1)
+    steps = partial(checked._step, batch), partial(checked._step, other)
+    _, is_faithful = run_beside(*steps, checked._changed_by(batch), device)
+    torch.manual_seed(1)
+    plain._step(batch)
+    assert is_faithful != is_faulty
+    assert_alike(checked, plain, tolerance=0)
+
+
+def test_batches_reuse_their_pinned_memory(gpu):
+    batches = batches_of([1001] * 200)
+    trainer = trained(network_of("wide_deep"), batches[:50], gpu)
+    before = torch.cuda.host_memory_stats()["num_host_alloc"]
+    trainer.learn(batches, 0.001)
+    assert torch.cuda.host_memory_stats()["num_host_alloc"] - before < 40

@@ -162,7 +162,7 @@ class SequenceAttention(nn.Module):
     def _shared_length(self, features: Features) -> int:
         """In inference, returns the length of the one sequence that all the rows have, as a context's do; else 0."""
         rows = features.rows
-        if not torch.is_inference_mode_enabled() or torch.compiler.is_exporting() or rows < 2:
+        if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled() or rows < 2:
             return 0
         length, rest = divmod(len(item_rows := features[self.lists[0]].rows), rows)
         if rest or not item_rows[length:].equal(item_rows[:-length] + 1):
