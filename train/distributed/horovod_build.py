@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,8 @@ from zlib import crc32
 
 from clickcross.common.errors import ClickcrossError, InputError
 from clickcross.common.paths import atomically, cache_folder
+from clickcross.common.resources import cpu_count
+from clickcross.train.distributed.cuda_toolkit import FIRST_CUDA_WITH_NVCC_WHEEL, nccl_environment
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +45,7 @@ def install_horovod() -> Path:
     folder = cache_folder() / "horovod" / f"{built_for}-{crc32(LAUNCHER.encode()):x}"
     if not folder.exists():
         with atomically(folder) as draft:
-            _build(draft, with_nccl=torch.version.cuda is not None)
+            _build(draft, torch.version.cuda)
     wheel = next(folder.glob("*.whl"))
     _call([*PIP, "install", "--no-deps", "--force-reinstall", str(wheel)])
     return wheel
@@ -53,12 +56,11 @@ def _extra_requirements() -> list[str]:
     return [line.split(";")[0] for line in listed if 'extra == "horovod"' in line]
 
 
-def _build(out: Path, with_nccl: bool) -> None:
+def _build(out: Path, cuda_version: str | None) -> None:
     if not (shutil.which(os.environ.get("CXX", "c++")) and shutil.which("make")):
         raise InputError(
             "Building Horovod needs a C++ compiler and make. On Debian or Ubuntu: sudo apt-get install g++ make"
         )
-    log.info("Building Horovod with %s; this takes a few minutes, once.", "NCCL" if with_nccl else "Gloo")
     with tempfile.TemporaryDirectory() as scratch:
         env = {
             **os.environ,
@@ -70,11 +72,17 @@ def _build(out: Path, with_nccl: bool) -> None:
             "HOROVOD_WITHOUT_MXNET": "1",
             # Its Gloo asks for a CMake older than any that CMake 4 still imitates.
             "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
-            "MAKEFLAGS": f"-j{min(os.cpu_count() or 1, 8)}",
+            "MAKEFLAGS": f"-j{min(cpu_count(), 8)}",
             "CMAKE_TOOLCHAIN_FILE": str(_toolchain(Path(scratch))),
         }
-        if with_nccl:
-            env |= _nccl_environment(Path(scratch))
+        if cuda_version:
+            cuda_major = int(cuda_version.partition(".")[0])
+            _install_nvcc(cuda_major)
+            nvidia = Path(str(metadata.distribution("torch").locate_file("nvidia")))
+            env |= nccl_environment(nvidia, cuda_major, Path(scratch))
+        log.info(
+            "Building Horovod with %s; this takes a few minutes, once.", "NCCL" if cuda_version else "Gloo"
+        )
         flags = ["--no-deps", "--no-build-isolation", "--no-cache-dir", "--wheel-dir", str(out)]
         _call([*PIP, "wheel", *flags, HOROVOD], env)
 
@@ -88,29 +96,11 @@ def _toolchain(scratch: Path) -> Path:
     return toolchain
 
 
-def _nccl_environment(scratch: Path) -> dict[str, str]:
-    """Returns variables that point the build at torch's CUDA and NCCL wheels, so no system CUDA is needed."""
-    toolkit = metadata.version("cuda-toolkit")
-    _call([*PIP, "install", f"cuda-toolkit[nvcc,cccl,crt,nvvm]=={toolkit}"])
-    nvidia = Path(str(metadata.distribution("torch").locate_file("nvidia")))
-    cuda = nvidia / f"cu{toolkit.split('.')[0]}"
-    # The wheels hold only numbered libraries, and the linker asks for the plain names.
-    for folder, library in ((nvidia / "nccl", "libnccl.so"), (cuda, "libcudart.so")):
-        (scratch / library).symlink_to(next((folder / "lib").glob(f"{library}.*")))
-    return {
-        "PATH": f"{cuda / 'bin'}{os.pathsep}{os.environ['PATH']}",
-        # nvcc refuses any GCC that is newer than itself. It has one small file of copying kernels to compile.
-        # Unless a standard is named, it parses C++17 in headers that GCC 16 has prepared for C++20.
-        "NVCC_APPEND_FLAGS": "-allow-unsupported-compiler -std=c++20",
-        "CUDA_HOME": str(cuda),
-        "HOROVOD_CUDA_HOME": str(cuda),
-        "CMAKE_LIBRARY_PATH": str(scratch),
-        "LIBRARY_PATH": f"{cuda / 'lib'}{os.pathsep}{scratch}",
-        "HOROVOD_GPU_OPERATIONS": "NCCL",
-        "HOROVOD_NCCL_LINK": "SHARED",
-        "HOROVOD_NCCL_INCLUDE": str(nvidia / "nccl" / "include"),
-        "HOROVOD_NCCL_LIB": str(scratch),
-    }
+def _install_nvcc(cuda_major: int) -> None:
+    """Installs the compiler's wheels beside torch's own, if torch has such wheels and they hold one."""
+    if cuda_major >= FIRST_CUDA_WITH_NVCC_WHEEL:
+        with suppress(metadata.PackageNotFoundError):
+            _call([*PIP, "install", f"cuda-toolkit[nvcc,cccl,crt,nvvm]=={metadata.version('cuda-toolkit')}"])
 
 
 def _call(command: list[str], env: dict[str, str] | None = None) -> None:
