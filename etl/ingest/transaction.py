@@ -41,6 +41,7 @@ from clickcross.etl.ingest.sources.table_copies import copy_table_files
 from clickcross.etl.ingest.sql_step.inputs import QueryInputWriter
 from clickcross.etl.ingest.sql_step.query import run_sql_step
 from clickcross.etl.ingest.sql_step.schemas import common_schema
+from clickcross.etl.spark.session import spark_context
 from clickcross.etl.storage.warehouse import Warehouse
 
 
@@ -106,6 +107,9 @@ class IngestTransaction:
 
     def _try_staging(self, scratch: Path) -> StagedEvents | None:
         """Stages the pending files. Returns None if one of them then had to be taken out."""
+        if self._source.sql and self._pending:
+            # Before any task, which would start a JVM that is tuned only to schedule.
+            spark_context(runs_sql=True)
         due = open_due_files(list(self._pending.values()), self._logs, self._before.columns)
         require_same_width(self._before, due, self._source)
         staged = self._stage(due, scratch)

@@ -1,10 +1,16 @@
 """Spark's Python daemon, with less overhead for each worker and each task."""
 
 import gc
+import os
 import socket
 import sys
 from collections.abc import Callable
 from functools import partial
+
+from clickcross.common.startup import quick_imports
+
+# An environment variable that marks the workers of clickcross's own tasks. Spark keeps others for a user's.
+ARROW_ONLY = "CLICKCROSS_ARROW_ONLY"
 
 
 def _run_task(
@@ -16,6 +22,9 @@ def _run_task(
     a small task does.
     """
     module_count = len(sys.modules)
+    if ARROW_ONLY in os.environ and "pyarrow" not in sys.modules:
+        with quick_imports():
+            pass
     exit_code = worker(connection, authenticated)
     if len(sys.modules) > module_count:
         # First, so that the task's own garbage is not kept for good.

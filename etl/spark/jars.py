@@ -105,5 +105,12 @@ def java_program() -> str:
     return str(program)
 
 
+def spark_jars() -> Path:
+    """Returns the folder of Spark's own JARs."""
+    if home := os.environ.get("SPARK_HOME"):
+        return Path(home, "jars")
+    return Path(str(metadata.distribution("pyspark").locate_file("pyspark/jars")))
+
+
 def _spark_jar(name: str) -> Path:
-    return next(Path(str(metadata.distribution("pyspark").locate_file("pyspark/jars"))).glob(f"{name}-*.jar"))
+    return next(spark_jars().glob(f"{name}-*.jar"))

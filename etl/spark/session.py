@@ -1,4 +1,4 @@
-"""Finds or starts the Spark session: the caller's, spark-submit's, one on a cluster, or an embedded one."""
+"""Finds or starts Spark: the caller's session, spark-submit's, one on a cluster, or an embedded one."""
 
 import atexit
 import os
@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +19,11 @@ from clickcross.common import progress
 from clickcross.common.errors import ClickcrossError, InputError
 from clickcross.common.resources import cpu_count, memory_bytes
 from clickcross.common.settings import Settings
-from clickcross.etl.spark.jars import Library, delta_library, java_program
+from clickcross.etl.spark.class_archive import ClassArchive
+from clickcross.etl.spark.jars import Library, delta_library, java_program, spark_jars
 
 if TYPE_CHECKING:
+    from pyspark import SparkConf, SparkContext
     from pyspark.sql import SparkSession
 
 DEFAULT_SETTINGS = {
@@ -36,8 +39,11 @@ EMBEDDED_SETTINGS = {
     "spark.sql.shuffle.partitions": "8",
     # A GiB for each core and one more, but no more than half of the memory: the tasks work outside the JVM.
     "spark.driver.memory": f"{max(512, min((1 + cpu_count()) << 10, memory_bytes() // 2 >> 20))}m",
-    "spark.driver.extraJavaOptions": "-XX:+UseParallelGC -Xms128m -Dderby.stream.error.field=java.lang.System.err",
 }
+JAVA_OPTIONS = "-XX:+UseParallelGC -Xms128m -Dderby.stream.error.field=java.lang.System.err"
+# A JVM that only schedules tasks has no hot loops, and the optimizing compiler would double its CPU time.
+SCHEDULER_OPTIONS = "-XX:TieredStopAtLevel=1"
+CLASS_PATH_VARIABLES = ("SPARK_CONF_DIR", "HADOOP_CONF_DIR", "YARN_CONF_DIR", "SPARK_DIST_CLASSPATH")
 # A Unix socket's path holds about 100 bytes, of which Spark's file names take 43.
 MAX_SOCKET_FOLDER_BYTES = 56
 TASK_BYTES = 1 << 30
@@ -76,8 +82,8 @@ class SparkSettings(Settings):
 
 
 _requested: ContextVar[SparkSettings | SparkSession | None] = ContextVar("spark")
-# The session that this process started, if any, with its settings.
-_started: dict[SparkSession, SparkSettings] = {}
+# The context that this process started, if any, with its settings.
+_started: dict[SparkContext, SparkSettings] = {}
 # The libraries that source tables have needed so far.
 _required_libraries: list[Library] = []
 
@@ -103,36 +109,54 @@ def use_spark(requested: SparkSettings | SparkSession | None) -> Iterator[None]:
         _requested.reset(token)
 
 
-def session() -> SparkSession:
-    """Returns the Spark session, starting it on first use.
+def spark_context(runs_sql: bool = False) -> SparkContext:
+    """Returns the Spark context, starting it on first use. It runs tasks, and starts sooner than a session.
 
-    The session is kept, because Spark allows one context per process and starting it takes seconds.
+    The context is kept, because Spark allows one per process and starting it takes seconds.
+
+    Args:
+        runs_sql: Whether a JVM that has yet to start will compute in SQL, rather than only schedule tasks.
 
     Raises:
         InputError: If this process has already started Spark with different settings.
     """
     from pyspark import SparkContext
-    from pyspark.sql import SparkSession
 
     requested = _requested.get(None) or next(iter(_started.values()), SparkSettings())
     if not isinstance(requested, SparkSettings):
-        return requested
+        return requested.sparkContext
     if (context := SparkContext._active_spark_context) is None:
         _started.clear()
-        _started[_start(requested)] = requested
-    elif not any(spark.sparkContext is context for spark in _started):
-        return SparkSession.builder.getOrCreate()
-    ((spark, settings),) = _started.items()
-    if settings != requested:
+        context = _start(requested, runs_sql)
+        _started[context] = requested
+    if _started.get(context, requested) != requested:
         raise InputError(
             "Spark runs in this process under another `spark` section. Use a new process for this config."
         )
-    return spark
+    return context
+
+
+def session() -> SparkSession:
+    """Returns the SQL session of `spark_context`, whose errors it shares."""
+    from pyspark.sql import SparkSession
+
+    requested = _requested.get(None)
+    if requested and not isinstance(requested, SparkSettings):
+        return requested
+    context = spark_context(runs_sql=True)
+    return _session_of(context) if context in _started else SparkSession.builder.getOrCreate()
+
+
+@cache
+def _session_of(context: SparkContext) -> SparkSession:
+    from pyspark.sql import SparkSession
+
+    return SparkSession(context)
 
 
 def started_by_clickcross(spark: SparkSession) -> bool:
     """Returns whether clickcross started the session, rather than the caller."""
-    return spark in _started
+    return spark.sparkContext in _started
 
 
 def require_library(library: Library) -> None:
@@ -160,7 +184,7 @@ def require_library(library: Library) -> None:
         )
     library.fetch()
     _required_libraries.append(library)
-    settings = _started.pop(spark)
+    settings = _started.pop(spark.sparkContext)
     gateway = SparkContext._gateway
     assert gateway
     spark.stop()
@@ -168,7 +192,7 @@ def require_library(library: Library) -> None:
     gateway.proc.stdin.close()
     gateway.proc.wait()
     SparkContext._gateway = SparkContext._jvm = None
-    _started[_start(settings)] = settings
+    _started[_start(settings, runs_sql=True)] = settings
 
 
 def _with_jars(settings: dict[str, str], is_local: bool) -> dict[str, str]:
@@ -184,9 +208,8 @@ def _with_jars(settings: dict[str, str], is_local: bool) -> dict[str, str]:
     return settings | {key: separator.join(filter(None, [settings.get(key), *jars]))}
 
 
-def _start(requested: SparkSettings) -> SparkSession:
+def _start(requested: SparkSettings, runs_sql: bool) -> SparkContext:
     from pyspark import SparkConf, SparkContext
-    from pyspark.sql import SparkSession
 
     progress.report("Starting Spark", 0, 1)
 
@@ -210,11 +233,11 @@ def _start(requested: SparkSettings) -> SparkSession:
         settings = _with_jars(DEFAULT_SETTINGS | embedded | requested.settings, is_local)
         conf = SparkConf(loadDefaults=False)
         conf.setMaster(_with_retries(requested.master)).setAll(list(settings.items()))
-        gateway = SparkContext._gateway or _launch_jvm(conf, scratch / "jvm.log")
+        gateway = SparkContext._gateway or _launch_jvm(conf, scratch, is_local, runs_sql)
     with explain_spark_errors(f"Starting Spark on {conf.get('spark.master')}"):
-        spark = SparkSession(SparkContext(conf=conf, gateway=gateway))
+        context = SparkContext(conf=conf, gateway=gateway)
     progress.report("Starting Spark", 1, 1)
-    return spark
+    return context
 
 
 def _scratch_settings(scratch: Path) -> dict[str, str]:
@@ -237,18 +260,26 @@ def _with_retries(master: str) -> str:
     return f"local[{tasks},4]"
 
 
-def _launch_jvm(conf: Any, log: Path) -> Any:
-    """Starts the JVM with its output in `log`, and returns its gateway. Errors still arrive as exceptions."""
+def _launch_jvm(conf: SparkConf, scratch: Path, is_local: bool, runs_sql: bool) -> Any:
+    """Starts the JVM with its output in a file, and returns its gateway. Errors still arrive as exceptions."""
     from pyspark.errors import PySparkRuntimeError
     from pyspark.java_gateway import launch_gateway
 
-    java_program()
+    class_paths = [conf.get("spark.driver.extraClassPath"), *map(os.environ.get, CLASS_PATH_VARIABLES)]
+    heap = conf.get("spark.driver.memory")
+    archive = ClassArchive(java_program(), spark_jars(), (class_paths, heap, runs_sql), scratch)
+    if is_local:
+        options = [JAVA_OPTIONS, archive.java_option(), *([] if runs_sql else [SCHEDULER_OPTIONS])]
+        conf.setIfMissing("spark.driver.extraJavaOptions", " ".join(options))
+    log = scratch / "jvm.log"
     with log.open("wb") as file:
         try:
-            return launch_gateway(conf, {"stdout": file, "stderr": file})
+            gateway = launch_gateway(conf, {"stdout": file, "stderr": file})
         except PySparkRuntimeError:
             output = log.read_text(errors="replace")[-1500:]
             raise ClickcrossError(f"Spark, which needs Java 25, did not start:\n{output}") from None
+    archive.build_at_exit([f"-Xmx{heap}", "-cp", gateway.jvm.System.getProperty("java.class.path")])
+    return gateway
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """The Spark sessions that read users' tables: one with their catalog, and one with delta-spark."""
 
-import os
 from functools import cache
 from typing import TYPE_CHECKING
 
 from clickcross.etl.spark.jars import delta_library, s3_library
+from clickcross.etl.spark.s3_settings import s3_endpoint
 from clickcross.etl.spark.session import require_library, session, started_by_clickcross
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def _enable_s3(location: str) -> None:
         require_library(s3_library())
         hadoop = session().sparkContext._jsc.hadoopConfiguration()
         hadoop.setIfUnset("fs.s3.impl", s3_library().java_class)
-        if endpoint := os.environ.get("AWS_ENDPOINT_URL"):
+        if endpoint := s3_endpoint():
             hadoop.setIfUnset("fs.s3a.endpoint", endpoint)
             hadoop.setBoolean("fs.s3a.path.style.access", True)
 

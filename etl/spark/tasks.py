@@ -1,7 +1,5 @@
 """Runs plain functions as Spark tasks."""
 
-import os
-import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +12,9 @@ from uuid import uuid4
 from clickcross.common import progress
 from clickcross.common.errors import ClickcrossError
 from clickcross.common.row_groups import RowGroup
-from clickcross.etl.spark.session import explain_spark_errors, session
+from clickcross.etl.spark.daemon import ARROW_ONLY
+from clickcross.etl.spark.s3_settings import s3_variables, with_certificates
+from clickcross.etl.spark.session import explain_spark_errors, spark_context
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -26,12 +26,8 @@ TASK_ENVIRONMENT = {
     "POLARS_MAX_THREADS": "1",
     # Keeps the working folder, with whatever modules it holds, off the tasks' import path.
     "PYTHONSAFEPATH": "1",
+    ARROW_ONLY: "1",
 }
-# Tasks get the driver's S3 credentials. Spark forwards them to Hadoop's client in the same way.
-AWS_VARIABLES = (
-    r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN"
-    r"|(DEFAULT_)?REGION|ENDPOINT_URL|EC2_METADATA_DISABLED)"
-)
 JOB_PROPERTIES = ("spark.jobGroup.id", "spark.job.description", "spark.job.interruptOnCancel")
 CLUSTER_TASKS = 2000
 RETRY_SECONDS = 0.5
@@ -43,7 +39,7 @@ _is_spark_off = ContextVar("is_spark_off", default=False)
 
 def parallelism() -> int:
     """Returns the most tasks to split a job into. It is fixed on a cluster, whose executors may still be starting."""
-    context = session().sparkContext
+    context = spark_context()
     return 8 * context.defaultParallelism if str(context.master).startswith("local") else CLUSTER_TASKS
 
 
@@ -60,12 +56,12 @@ def run_tasks[Item, Result](
     """
     if not items:
         return []
-    context = session().sparkContext
+    context = spark_context()
     errors = context.accumulator(list[Exception](), _ListAccumulator())  # type: ignore[arg-type]
     try:
         with spark_job_group(title, has_failed=lambda: bool(errors.value)):
             tasks = context.parallelize(items, min(len(items), parallelism()))
-            results = tasks.mapPartitions(partial(_run_partition, work, errors)).collect()
+            results = tasks.mapPartitions(with_certificates(partial(_run_partition, work, errors))).collect()
     except ClickcrossError:
         if not errors.value:
             raise
@@ -102,7 +98,28 @@ def map_in_arrow(frame: DataFrame, work: Callable[[Iterable[Any]], Iterator[Any]
     """Calls `DataFrame.mapInArrow`, which by itself reads a dot in a column name as a nested field."""
     names = frame.columns
     numbered = frame.toDF(*(f"c{index}" for index in range(len(names))))
-    return numbered.mapInArrow(lambda batches: work(batch.rename_columns(names) for batch in batches), schema)
+    work = with_certificates(work)
+    with _task_variables(s3_variables()):
+        return numbered.mapInArrow(
+            lambda batches: work(batch.rename_columns(names) for batch in batches), schema
+        )
+
+
+@contextmanager
+def _task_variables(variables: dict[str, str]) -> Iterator[None]:
+    """Gives environment variables to the tasks that the block defines. Those in Spark's settings win."""
+    from pyspark import SparkContext
+
+    # A session of Spark Connect has no context.
+    if (context := SparkContext._active_spark_context) is None:
+        yield
+        return
+    environment = context.environment
+    context.environment = variables | environment
+    try:
+        yield
+    finally:
+        context.environment = environment
 
 
 class _ListAccumulator:
@@ -140,7 +157,7 @@ def spark_job_group(title: str, has_failed: Callable[[], bool] = lambda: False) 
         title: The name of the work, for the progress bar and for errors.
         has_failed: Polled while the jobs run; they are cancelled once it returns true.
     """
-    context = session().sparkContext
+    context = spark_context()
     group = uuid4().hex
     finished = threading.Event()
     tracker = context.statusTracker()
@@ -155,21 +172,17 @@ def spark_job_group(title: str, has_failed: Callable[[], bool] = lambda: False) 
             total = sum(stage.numTasks for stage in stages)
             progress.report(title, done, total + 1)
 
-    environment = context.environment
     properties = {name: context.getLocalProperty(name) for name in JOB_PROPERTIES}
-    forwarded = {name: value for name, value in os.environ.items() if re.fullmatch(AWS_VARIABLES, name)}
-    context.environment = TASK_ENVIRONMENT | forwarded | environment
     context.setJobGroup(group, title)
     progress.report(title, 0, 1)
     watcher = threading.Thread(target=copy_context().run, args=(watch,), daemon=True)
     watcher.start()
     try:
-        with explain_spark_errors(title):
+        with explain_spark_errors(title), _task_variables(TASK_ENVIRONMENT | s3_variables()):
             yield
     finally:
         finished.set()
         watcher.join()
-        context.environment = environment
         for name, value in properties.items():
             context.setLocalProperty(name, value)  # type: ignore[arg-type]
     progress.report(title, 1, 1)

@@ -1,4 +1,4 @@
-"""Giving deltalake the same S3 endpoint and credentials as the other libraries. By itself it ignores AWS profiles."""
+"""Giving deltalake the other libraries' S3 endpoint, certificates and keys. By itself it ignores AWS profiles."""
 
 import os
 import re
@@ -23,6 +23,9 @@ def storage_options(path: Path) -> dict[str, str]:
     options = {"aws_region": os.environ.get("AWS_REGION") or store.session.get_config_variable("region")}
     if not re.fullmatch(AWS_ENDPOINT, endpoint):
         options |= {"aws_endpoint_url": endpoint, "allow_http": "true"}
+    options["certificate_path"] = store.session.get_config_variable("ca_bundle") or os.environ.get(
+        "REQUESTS_CA_BUNDLE"
+    )
     source = sync(store.loop, store.session.get_credentials)
     by_token = {"assume-role-with-web-identity"} if "AWS_WEB_IDENTITY_TOKEN_FILE" in os.environ else set()
     if source and source.method not in NATIVE_CREDENTIALS | by_token:
