@@ -1,9 +1,11 @@
 """Sums impressions and clicks by key, in memory that does not grow with the number of keys."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
 from clickcross.common.columns import is_count
 
@@ -38,28 +40,34 @@ def split_top_k(counts: pl.DataFrame, k: int) -> tuple[pl.DataFrame, pl.DataFram
     return candidates.head(k), pl.concat([candidates.slice(k), counts.filter(~is_candidate)])
 
 
-def sum_in_shards(parts: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """Yields `sum_by_key` of the parts, as frames of bounded size that share no key.
+def sum_in_shards[Part: (pl.DataFrame, pa.Table)](
+    parts: Iterable[Part], add: Callable[..., Any] = sum_by_key, of_batch: Callable[..., Any] = pl.DataFrame
+) -> Iterator[Part]:
+    """Yields the parts' sums by key, in shards of bounded size that share no key.
 
-    All the parts are read before the first frame is yielded.
+    All the parts are read before the first shard is yielded.
+
+    Args:
+        add: Sums some parts in memory.
+        of_batch: Makes a part of an Arrow batch. Parts that are not Polars frames need both.
     """
     parts = iter(parts)
-    buffered = list[pl.DataFrame]()
+    buffered = list[Part]()
     rows = 0
     for part in parts:
         buffered.append(part)
         rows += len(part)
         if rows > MERGE_AFTER_ROWS:
-            buffered = [sum_by_key(*buffered)]
+            buffered = [add(*buffered)]
             rows = len(buffered[0])
             if rows > MERGE_AFTER_ROWS // 2:
-                yield from _sum_on_disk(buffered.pop(), parts)
+                yield from map(of_batch, _sum_on_disk(pl.DataFrame(buffered.pop()), map(pl.DataFrame, parts)))
                 return
     if buffered:
-        yield sum_by_key(*buffered)
+        yield add(*buffered)
 
 
-def _sum_on_disk(part: pl.DataFrame, more: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+def _sum_on_disk(part: pl.DataFrame, more: Iterable[pl.DataFrame]) -> Iterator[pa.RecordBatch]:
     """Groups with DuckDB, which spills to a temporary folder."""
     # Imported here because few tasks get this far, and a GPU image may lack it.
     import duckdb
@@ -88,4 +96,4 @@ def _sum_on_disk(part: pl.DataFrame, more: Iterable[pl.DataFrame]) -> Iterator[p
             query = (
                 f"SELECT * REPLACE ({sums}) FROM parts WHERE hash({keys}) % {queries} = {index} GROUP BY ALL"
             )
-            yield from map(pl.DataFrame, database.sql(query).to_arrow_reader(SHARD_ROWS))
+            yield from database.sql(query).to_arrow_reader(SHARD_ROWS)

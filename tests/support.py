@@ -21,7 +21,7 @@ from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.rows import RawRows
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.parsing.python_values import column_of
-from clickcross.features.stats.counts import count_feature, drop_unreadable, merged_shards
+from clickcross.features.stats.counts import UnreadableTexts, count_feature, merged_shards
 from clickcross.jobs.onboarding.demo_logs import AdNetwork
 
 CHECKOUT = Path(__file__).parent.parent
@@ -118,8 +118,9 @@ def fitted(spec, columns, labels=None, times=None):
     clicks = np.zeros(raw.rows, np.int8) if labels is None else np.array(labels, np.int8)
 
     def counts_of(name):
-        counts = merged_shards(count_feature(spec, name, raw, clicks))
-        return drop_unreadable(counts, name, spec.features[name].expected, raw.rows)
+        unreadable = UnreadableTexts()
+        yield from map(unreadable.drop_from, merged_shards(count_feature(spec, name, raw, clicks)))
+        unreadable.require_few(spec.features[name].expected, raw.rows, name)
 
     def vocabulary_of(name):
         sharing = spec.sharing(name)

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, field
 
+from clickcross.common.batching import batches_of
 from clickcross.etl.freshness import FRESH
 from clickcross.etl.ingest.commit import finish_commit
 from clickcross.etl.ingest.deliveries import Deliveries, Delivery
@@ -13,7 +14,6 @@ from clickcross.etl.ingest.plan import REMOVED, UNCOVERED, DateRange, PlannedFil
 from clickcross.etl.ingest.sources.discovery import SourceFile
 from clickcross.etl.ingest.stale_rows import require_none_blocked
 from clickcross.etl.ingest.transaction import IngestTransaction
-from clickcross.etl.storage.commit_batches import commit_batches
 from clickcross.etl.storage.warehouse import Warehouse
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ def _commit_due_files(
     has_absent_files = any(entry.freshness in (REMOVED, UNCOVERED) for entry in planned)
     if not (due or lapsed_holds or needs_keys or has_absent_files):
         return record
-    for files in commit_batches(due, lambda file: file.size, COMMIT_BYTES, COMMIT_FILES):
+    for files in batches_of(due, lambda file: file.size, COMMIT_BYTES, COMMIT_FILES):
         transaction = IngestTransaction(warehouse, logs, record, planned, listed)
         for name in lapsed_holds:
             transaction.after.holds.pop(name, None)

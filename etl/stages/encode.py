@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from clickcross.common.batching import batches_of
 from clickcross.common.columns import (
     ENCODING,
     FILE,
@@ -175,13 +176,7 @@ def _runs(events: Events, days: list[str]) -> Iterator[tuple[str, list[RowGroup]
     total_rows = sum(events.days[day].rows for day in days)
     for day, groups in events.row_groups(days).items():
         task_rows = max(MIN_TASK_ROWS, min(MAX_TASK_ROWS, total_rows / parallelism()))
-        start = rows = 0
-        for end, group in enumerate(groups, 1):
-            rows += group.rows
-            if rows >= task_rows or end == len(groups):
-                yield day, groups[start:end]
-                start = end
-                rows = 0
+        yield from ((day, run) for run in batches_of(groups, lambda group: group.rows, task_rows))
 
 
 def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import date
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from itertools import chain
 from math import ceil
 from operator import and_, or_
@@ -80,7 +80,7 @@ def read_raw(
         with_time: Whether to read the rows' times and orders too.
         orders: Only rows with these orders are read.
     """
-    read = group.read([LABEL, TIME, ORDER] if with_time else [LABEL], list(columns.values()), orders)
+    read = group.read([TIME, ORDER] if with_time else [], list(columns.values()), orders)
     typed = [name for name, stored in columns.items() if name_key(stored) in group.typed]
     raw = RawRows(
         {name: read[stored] for name, stored in columns.items()},
@@ -89,7 +89,13 @@ def read_raw(
         is_from_files=True,
         orders=read[ORDER].to_numpy() if with_time else None,
     )
-    return raw, read[LABEL].to_numpy()
+    return raw, _labels_in(group, orders)
+
+
+@lru_cache(maxsize=64)
+def _labels_in(group: RowGroup, orders: range) -> np.ndarray:
+    """Cached, since a task reads its row groups once for each feature."""
+    return group.read([LABEL], orders=orders)[LABEL].to_numpy()
 
 
 class Events:

@@ -103,7 +103,7 @@ class HistoryTables:
         first_of_key: dict[object, str] = {}
         for name, history in histories.items():
             members = self._spec.members_of(name)
-            key = counted[name].key
+            key = str(counted[name].key)
             first = first_of_key.setdefault(
                 (*members, history.top_k, history.days, history.lag, history.folds), name
             )

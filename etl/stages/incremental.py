@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from clickcross.common.batching import batches_of
 from clickcross.common.columns import DAY
 from clickcross.etl.freshness import EVENTS_CHANGED, FORCED, FRESH, NOT_BUILT, Freshness
 from clickcross.etl.stages.events import Events
-from clickcross.etl.storage.commit_batches import commit_batches
 from clickcross.etl.storage.records import BuiltDay
 from clickcross.etl.storage.table import DataFile, Table
 
@@ -74,9 +74,7 @@ class IncrementalStage[Day: BuiltDay](ABC):
         """Builds and commits what the plan names, and returns the days built. The caller holds the write lock."""
         if not (plan.build or plan.drop):
             return []
-        for days in commit_batches(
-            plan.build, lambda day: self._events.days[day].rows, COMMIT_ROWS, COMMIT_DAYS
-        ):
+        for days in batches_of(plan.build, lambda day: self._events.days[day].rows, COMMIT_ROWS, COMMIT_DAYS):
             self._commit(self._build(days, plan), plan.drop)
         return plan.build
 

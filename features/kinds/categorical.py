@@ -1,7 +1,7 @@
 """The base of the kinds with a vocabulary. Kept values are 0..K-1 by rank, the tail follows, and missing is last."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import pyarrow as pa
 from pydantic import Field, PositiveInt, model_validator
@@ -10,6 +10,9 @@ from clickcross.features.kinds.base import Feature
 from clickcross.features.kinds.encoders import Encoder, VocabularyEncoder
 from clickcross.features.kinds.pooled import Pooled
 from clickcross.features.parsing.values import as_booleans, canonical_ids, folded
+
+if TYPE_CHECKING:
+    from clickcross.features.kinds.id_vocabulary import VocabularyRule
 
 # They decide which values are kept, so only a vocabulary's owner has them.
 RANKING_OPTIONS = ("min_count", "top_k", "rank_by")
@@ -84,15 +87,19 @@ class Categorical(Pooled):
             ids = folded(ids)
         return as_booleans(ids) if self.boolean else ids
 
-    def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
+    @property
+    def vocabulary_rule(self) -> "VocabularyRule":
+        """The options that decide which values are kept."""
         # Imported here because it needs Polars, which an install for serving lacks.
         from clickcross.features.kinds.id_vocabulary import VocabularyRule
 
-        min_clicks = self.min_clicks if self.uses_clicks else None
-        rule = VocabularyRule(
-            self.min_count, 0 if self.hash_buckets else self.top_k, self.rank_by, min_clicks
+        top_k = 0 if self.hash_buckets else self.top_k
+        return VocabularyRule(
+            self.min_count, top_k, self.rank_by, self.min_clicks if self.uses_clicks else None
         )
-        return rule.fit(shards)
+
+    def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
+        return self.vocabulary_rule.fit(shards)
 
     def size(self, vocabulary: pa.Array) -> int:
         return len(vocabulary) + (self.hash_buckets or self.tail_buckets) + 1

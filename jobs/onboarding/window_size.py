@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
+from clickcross.common.batching import batches_of
 from clickcross.common.columns import DAY
 from clickcross.common.errors import InputError
 from clickcross.etl.ingest.load.event_parser import EventParser
 from clickcross.etl.ingest.load.rejected_rows import RejectCounter
 from clickcross.etl.ingest.sources.discovery import SourceFile
 from clickcross.etl.ingest.sources.table_copies import copy_table_files
-from clickcross.etl.storage.commit_batches import commit_batches
 from clickcross.features.source import Source
 from clickcross.train.settings import RetrainSettings, TrainSettings
 
@@ -59,7 +59,7 @@ def _rows_by_day(files: Sequence[SourceFile], source: Source, scratch: Path) -> 
     newest_first = sorted(
         files, key=lambda file: (file.likely_day or date.min, file.modified_ns), reverse=True
     )
-    batches = commit_batches(newest_first, lambda file: file.size, COPY_BYTES, len(files))
+    batches = batches_of(newest_first, lambda file: file.size, COPY_BYTES)
     for file in chain.from_iterable(copy_table_files(batch, scratch, source.timezone) for batch in batches):
         # A bad file is skipped here, because ingest will report and hold it.
         with suppress(InputError):

@@ -1,10 +1,11 @@
 """Signs that a column was filled in after the click."""
 
+from collections.abc import Sequence
 from math import exp, lgamma, log
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from clickcross.features.stats.profiling.counts import FEW_VALUES
 
@@ -16,52 +17,118 @@ SIGNIFICANCE = 0.001
 RARE_SHARE = 0.02
 
 
-def condensed(counts: pa.Table) -> pa.Table:
-    """Returns a shard of counts reduced to what `leak_in` needs. Among many values, the rare ones become one."""
-    if counts.num_rows <= MANY_VALUES:
-        return counts
-    kept = pc.or_(counts["value"].is_null(), pc.greater_equal(counts["impressions"], MIN_IMPRESSIONS))
-    rare = counts.filter(pc.invert(kept))
-    sums = {name: [pc.sum(rare[name], min_count=0).as_py()] for name in ("impressions", "clicks")}
-    return pa.concat_tables([counts.filter(kept), pa.table({"value": [""], **sums}, schema=counts.schema)])
+class Totals(NamedTuple):
+    """The impressions and clicks of some values."""
+
+    impressions: int
+    clicks: int
+
+    @classmethod
+    def of(cls, counts: Any) -> "Totals":
+        """Returns the sums of pairs of impressions and clicks."""
+        return cls(*np.reshape(counts, (-1, 2)).sum(axis=0).tolist())
+
+
+class ClickSpread(NamedTuple):
+    """How a column's clicks spread over its values: all that is needed to see a leak."""
+
+    values: int
+    total: Totals
+    missing: Totals
+    # Of the values that are present, but have too few impressions to judge one by one.
+    rare: Totals
+    # Of the most shown value.
+    usual: Totals
+    # The clicks of the values that nearly guarantee one.
+    sure_clicks: int
+    # A numeric column's number, impressions and clicks for each value; otherwise no rows.
+    by_number: np.ndarray
+
+    @classmethod
+    def of(cls, counts: pa.Table, numbers: np.ndarray | None) -> "ClickSpread":
+        """Returns the spread of merged counts. `numbers` has the number of each value, if the column is numeric."""
+        impressions = counts["impressions"].to_numpy()
+        clicks = counts["clicks"].to_numpy()
+        is_present = counts["value"].is_valid().to_numpy()
+
+        def totals(is_chosen: np.ndarray | bool) -> Totals:
+            return Totals(int((impressions * is_chosen).sum()), int((clicks * is_chosen).sum()))
+
+        most_shown = int(impressions.max(initial=0))
+        return cls(
+            len(impressions),
+            totals(True),
+            totals(~is_present),
+            totals(is_present & (impressions < MIN_IMPRESSIONS)),
+            Totals(most_shown, int(clicks[impressions == most_shown].max(initial=0))),
+            int(clicks[_guarantee_clicks(impressions, clicks)].sum()),
+            np.empty((0, 3)) if numbers is None else np.column_stack([numbers, impressions, clicks]),
+        )
+
+    @classmethod
+    def joined(cls, shards: Sequence["ClickSpread"]) -> "ClickSpread":
+        """Returns the spread of all the values of one or more shards that share none."""
+        values, total, missing, rare, usual, sure_clicks, by_number = zip(*shards, strict=True)
+        return cls(
+            sum(values),
+            Totals.of(total),
+            Totals.of(missing),
+            Totals.of(rare),
+            max(usual),
+            sum(sure_clicks),
+            np.concatenate(by_number),
+        )
+
+    def pooled(self) -> "ClickSpread":
+        """Returns the spread in which, among many values, the rare ones count as one."""
+        if self.values <= MANY_VALUES:
+            return self
+        return self._replace(
+            usual=max(self.usual, self.rare),
+            sure_clicks=self.sure_clicks + self.rare.clicks * _guarantee_clicks(*self.rare),
+        )
+
+    def leak(self) -> str | None:
+        """Returns a description of how the column gives the label away, or None.
+
+        A high AUC is no sign of a leak, since legitimate ids reach 0.97. Values that nearly guarantee a click are.
+        """
+        impressions, clicks = self.total
+        rate = clicks / max(impressions, 1)
+        if not 0 < rate < 0.8:
+            return None
+        agreeing = clicks + self.missing.impressions - 2 * self.missing.clicks
+        errors = min(agreeing, impressions - agreeing)
+        if impressions >= 5 * MIN_IMPRESSIONS and errors <= 0.02 * min(rate, 1 - rate) * impressions:
+            return "whether it is filled in equals the label"
+        if self.sure_clicks >= clicks / 2:
+            return "half the clicks fall in values that are at least 95% clicks"
+
+        # An outcome such as a like: any value but the usual one. One well-clicked value among others is no sign.
+        rows = impressions - self.usual.impressions
+        clicked = clicks - self.usual.clicks
+        enough = 5 * MIN_IMPRESSIONS if clicked < clicks / 2 else MIN_IMPRESSIONS
+        if enough <= rows < self.usual.impressions and clicked >= max(0.8, 1 - (1 - rate) / 3) * rows:
+            return "its rare values nearly always come with a click"
+        # Or such as watch time: past some value, nearly every row is a click.
+        if len(self.by_number) > FEW_VALUES:
+            numbers = self.by_number[:, 0]
+            descending = np.argsort(-numbers)[: np.isfinite(numbers).sum()]
+            rows_above, clicks_above = self.by_number[descending, 1:].cumsum(axis=0).T
+            has_support = rows_above >= max(5 * MIN_IMPRESSIONS, 0.002 * impressions)
+            if (has_support & (clicks_above >= max(0.9, 1 - (1 - rate) / 5) * rows_above)).any():
+                return "its high values nearly always come with a click"
+        return None
 
 
 def leak_in(counts: pa.Table, numbers: np.ndarray | None) -> str | None:
-    """Returns a description of how the column gives the label away, or None.
+    """Returns `ClickSpread.leak` for all of a column's merged counts."""
+    return ClickSpread.of(counts, numbers).leak()
 
-    A high AUC is no sign of a leak, since legitimate ids reach 0.97. Values that nearly guarantee a click are.
-    `numbers` has the number of each value, if the column is numeric.
-    """
-    impressions = counts["impressions"].to_numpy()
-    clicks = counts["clicks"].to_numpy()
-    rate = clicks.sum() / impressions.sum()
-    if not 0 < rate < 0.8:
-        return None
-    is_present = counts["value"].is_valid().to_numpy()
-    agreeing = clicks[is_present].sum() + (impressions - clicks)[~is_present].sum()
-    errors = min(agreeing, impressions.sum() - agreeing)
-    if impressions.sum() >= 5 * MIN_IMPRESSIONS and errors <= 0.02 * min(rate, 1 - rate) * impressions.sum():
-        return "whether it is filled in equals the label"
-    is_nearly_all_clicks = (impressions >= MIN_IMPRESSIONS) & (clicks >= 0.95 * impressions)
-    if clicks[is_nearly_all_clicks].sum() >= clicks.sum() / 2:
-        return "half the clicks fall in values that are at least 95% clicks"
 
-    # An outcome such as a like: any value but the usual one. One well-clicked value among others is no sign.
-    usual = impressions.argmax()
-    rows = impressions.sum() - impressions[usual]
-    clicked = clicks.sum() - clicks[usual]
-    enough = 5 * MIN_IMPRESSIONS if clicked < clicks.sum() / 2 else MIN_IMPRESSIONS
-    if enough <= rows < impressions[usual] and clicked >= max(0.8, 1 - (1 - rate) / 3) * rows:
-        return "its rare values nearly always come with a click"
-    # Or such as watch time: past some value, nearly every row is a click.
-    if numbers is not None and len(impressions) > FEW_VALUES:
-        descending = np.argsort(-numbers)[: np.isfinite(numbers).sum()]
-        rows_above = impressions[descending].cumsum()
-        clicks_above = clicks[descending].cumsum()
-        has_support = rows_above >= max(5 * MIN_IMPRESSIONS, 0.002 * impressions.sum())
-        if (has_support & (clicks_above >= max(0.9, 1 - (1 - rate) / 5) * rows_above)).any():
-            return "its high values nearly always come with a click"
-    return None
+def _guarantee_clicks(impressions: Any, clicks: Any) -> Any:
+    """Returns whether a value, or each of an array, is shown often and nearly always clicked."""
+    return (impressions >= MIN_IMPRESSIONS) & (clicks >= 0.95 * impressions)
 
 
 def rare_outcome_in(counts: pa.Table) -> str | None:

@@ -1,10 +1,10 @@
-"""Splitting long work into several commits, so that a kill loses little."""
+"""Splitting work into batches of a bounded size, such as for a commit or a task."""
 
 from collections.abc import Callable, Iterable, Iterator
 
 
-def commit_batches[Item](
-    items: Iterable[Item], size_of: Callable[[Item], int], max_size: int, max_items: int
+def batches_of[Item](
+    items: Iterable[Item], size_of: Callable[[Item], int], max_size: float, max_items: int | None = None
 ) -> Iterator[list[Item]]:
     """Yields consecutive items, until a batch reaches either limit. No items give one empty batch."""
     batch: list[Item] = []

@@ -1,23 +1,16 @@
-"""The fit stage: merges the window's counts into an encoding, which it stores in the `vocabulary` table."""
+"""Planning a fit, and storing the encoding that it gives."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
-from uuid import uuid4
 
 import pyarrow as pa
 
 from clickcross.common.fingerprint import fingerprint
-from clickcross.common.parquet import read_parquet, write_parquet
 from clickcross.common.paths import atomically, remove
-from clickcross.common.row_groups import RowGroup
-from clickcross.etl.spark.tasks import run_tasks
-from clickcross.etl.stages.count import CountedFeature, counted_features
 from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.events import Events
+from clickcross.etl.stages.fit.vocabularies import fit_vocabularies
 from clickcross.etl.stages.pretrained import with_pretrained_ids
 from clickcross.etl.stages.sequence_sample import fit_on_sample, sampled_features
 from clickcross.etl.stages.split import HoldoutSettings, Split, find_split
@@ -28,9 +21,7 @@ from clickcross.features.encoding.automatic import Choice
 from clickcross.features.encoding.encoding import VOCABULARY_SCHEMA, Encoding
 from clickcross.features.encoding.files import VOCABULARY_FILE
 from clickcross.features.encoding.spec import Spec
-from clickcross.features.kinds import Feature
 from clickcross.features.parsing.values import NO_TEXTS
-from clickcross.features.stats.counts import drop_unreadable, merged_shards, without_clicks
 
 # Boundaries are fitted again once the window holds this many times the rows that they came from.
 REFIT_GROWTH = 10
@@ -63,21 +54,6 @@ class FitPlan:
     choice: Choice | None
     # An encoding that was fitted on the same rows, and differs only in what a search added.
     copy_from: str | None = None
-
-
-class _TaskInputs(NamedTuple):
-    count_files: list[Path]
-    rows: int
-    # The rows of the holdout, for features that rank their values by clicks.
-    holdout_groups: list[RowGroup]
-    holdout_from: int
-
-
-class _FitTask(NamedTuple):
-    """One vocabulary: the feature whose options apply, and those whose counts it is fitted on."""
-
-    owner: Feature
-    counted: list[CountedFeature]
 
 
 def current_encoding(vocabulary: VocabularyRecord, spec: Spec) -> FittedEncoding | None:
@@ -228,47 +204,8 @@ def _boundaries(encoding: Encoding, spec: Spec) -> dict[str, pa.Array]:
 
 
 def _fit_vocabularies(warehouse: Warehouse, events: Events, plan: FitPlan) -> dict[str, pa.Array]:
-    count_files = list(chain(*warehouse.counts.snapshot().paths(plan.days).values()))
-    inputs = _TaskInputs(count_files, sum(events.days[day].rows for day in plan.days), [], 0)
-    if _uses_clicks(plan.spec):
-        start = find_split(events, plan.days, plan.holdout, plan.champion_split).holdout
-        inputs = inputs._replace(holdout_groups=events.groups_from(plan.days, start), holdout_from=start)
-    skipped = {*plan.spec.histories, *sampled_features(plan.spec)}
-    features = counted_features(
-        events, plan.spec, [name for name in plan.spec.features if name not in skipped]
-    )
-    groups = {
-        name: plan.spec.sharing(name) for name, counted in features.items() if not counted.feature.owner
-    }
-    tasks = [
-        _FitTask(features[owner].feature, [features[plan.spec.counted_by(name)] for name in group])
-        for owner, group in groups.items()
-    ]
-    with warehouse.scratch() as scratch:
-        paths = run_tasks("Fitting", partial(_fit_task, inputs, scratch), tasks)
-        fitted = [read_parquet(path)[0].combine_chunks() for path in paths]
-    return {name: values for group, values in zip(groups.values(), fitted, strict=True) for name in group}
-
-
-def _fit_task(inputs: _TaskInputs, scratch: Path, task: _FitTask) -> Path:
-    """Writes a vocabulary to a file, since it may be too large to return."""
-    owner, sharing = task
-    # Features that read one column in one way have the same counts.
-    distinct = {counted.key: counted for counted in sharing if counted.feature.counted_as}.values()
-    shards = [_window_counts(inputs, counted, owner.uses_clicks) for counted in distinct]
-    vocabulary = owner.fit(
-        merged_shards(chain.from_iterable(shards)) if len(shards) > 1 else chain.from_iterable(shards)
-    )
-    path = scratch / uuid4().hex
-    write_parquet(path, pa.table({"value": vocabulary}), use_dictionary=False, compression="none")
-    return path
-
-
-def _window_counts(inputs: _TaskInputs, counted: CountedFeature, uses_clicks: bool) -> Iterator[pa.Table]:
-    """Returns a feature's merged counts in shards. With `uses_clicks`, they lack the holdout's clicks."""
-    parts = counted.read_counts(inputs.count_files)
-    if uses_clicks:
-        holdout = counted.count_in(inputs.holdout_groups, inputs.holdout_from)
-        parts = chain(parts, map(without_clicks, holdout))
-    where = f"the feature {counted.name!r}"
-    return drop_unreadable(merged_shards(parts), where, counted.feature.expected, inputs.rows)
+    spec = plan.spec
+    split = find_split(events, plan.days, plan.holdout, plan.champion_split) if _uses_clicks(spec) else None
+    skipped = {*spec.histories, *sampled_features(spec)}
+    names = [name for name in spec.features if name not in skipped]
+    return fit_vocabularies(warehouse, events, spec, names, plan.days, split.holdout if split else None)
