@@ -43,7 +43,7 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-benchmark: java .venv/.core
+benchmark: java .venv/.core .venv/fbgemm
 	$(INSTALL) --requirement benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
@@ -80,6 +80,11 @@ $(BIN)/uv:
 .venv/bare: constraints.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python $@
 	$(BIN)/uv pip install --quiet --python $@/bin/python --constraint constraints.txt torch numpy pyarrow numba
+
+# FBGEMM's newest release loads only with an earlier torch.
+.venv/fbgemm: benchmarks/fbgemm-requirements.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --python $@/bin/python --requirement $< || { rm -r $@; exit 1; }
 
 .venv/.horovod: constraints.txt train/distributed/horovod_build.py | .venv/.dev
 	$(BIN)/clickcross install horovod

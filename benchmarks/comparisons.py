@@ -2,23 +2,21 @@
 
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from json import loads
 from pathlib import Path
 from typing import Any
 
+from benchmarks import training_speed
 from benchmarks.lines import Line, rated, timed
-from benchmarks.measuring import measure, seconds_of
+from benchmarks.measuring import COMMAND, command, measure, seconds_of
 from benchmarks.projects import WARM_UP_ROWS, with_table_of, write_project
 from clickcross.common.row_order import DRAW_BITS
 from clickcross.serving.bundle import Manifest
 
-COMMAND = Path(sys.executable).with_name("clickcross")
 BATCH = 4096
 WINDOW_DAYS = 14
 # Of each model's layers, with 39 fields of 16 and an MLP of 400x3: the weights that every row is multiplied by.
@@ -74,12 +72,23 @@ class Comparisons:
         window = f"--set=train.window={WINDOW_DAYS}d"
         measure("ours.delete_warehouse", config)
         with _set_aside(newest):
-            _command("run", "-c", config, window)
+            command("run", "-c", config, window)
         with _set_aside(oldest):
             line = self._against_the_stack(
                 "the next day, warm", config, 15, window, "--set=retrain.mode=warm"
             )
         yield line
+
+    def fbgemm(self) -> Iterator[Line]:
+        measure("ours.prepare", config := self._project(self.rows))
+        _ = self._small  # It compiles the kernels.
+        yield from training_speed.against_fbgemm(config)
+
+    def busy(self) -> Iterator[Line]:
+        yield from training_speed.beside_busy_processes(self._small)
+
+    def limit(self) -> Iterator[Line]:
+        yield training_speed.against_the_limit(self._small, WEIGHTS["dcn_v2"])
 
     def models(self) -> Iterator[Line]:
         limit = measure("deepctr.matrix_rates")
@@ -122,15 +131,10 @@ class Comparisons:
                 yield rated("the same", ours["rows_per_second"], "DeepCTR with its L2 off", peer, None)
 
     def linear(self) -> Iterator[Line]:
-        for name, rows in (("lr", self.rows // 4), ("poly2", self.rows // 16), ("ffm", self.rows // 100)):
+        for name, one_in, target in (("lr", 4, 2.5), ("poly2", 16, 2.5), ("ffm", 100, 2)):
             ours = self._trained(name, "train.epochs=4" if name == "lr" else "train.epochs=1")
-            yield rated(
-                f"`{name}`",
-                ours["rows_per_second"],
-                "VW",
-                measure("vowpal.train", name, ours["bundle"], rows),
-                2,
-            )
+            peer = measure("vowpal.train", name, ours["bundle"], self.rows // one_in)
+            yield rated(f"`{name}`", ours["rows_per_second"], "VW", peer, target)
 
     def stream(self) -> Iterator[Line]:
         measure("ours.prepare", config := self._project(self.rows))
@@ -171,7 +175,7 @@ class Comparisons:
     def _against_the_stack(self, work: str, config: Path, target: float, *options: str) -> Line:
         """Both sides pay for starting their processes."""
         started = time.perf_counter()
-        result = _command("run", "-c", config, *options)
+        result = command("run", "-c", config, *options)
         ours = time.perf_counter() - started
         started = time.perf_counter()
         holdout_from = Manifest.load(Path(result["path"])).split["holdout"] >> DRAW_BITS
@@ -190,10 +194,13 @@ class Comparisons:
 
     @cached_property
     def _models(self) -> Path:
-        config = self._with_table_of(900_000)
-        # The first training on a machine compiles the kernels.
-        measure("ours.train", config, "fm", "model.embedding_dim=2")
-        return config
+        return _with_compiled_kernels(self._with_table_of(900_000))
+
+    @cached_property
+    def _small(self) -> Path:
+        """A sixteenth of the rows, for what is slow."""
+        measure("ours.prepare", config := self._project(self.rows // 16))
+        return _with_compiled_kernels(config)
 
     def _with_table_of(self, rows: int) -> Path:
         config = write_project(self.folder / f"table-{rows}", self.rows // 4, self.seed, with_table_of(rows))
@@ -208,14 +215,14 @@ class Comparisons:
         return out
 
 
+def _with_compiled_kernels(config: Path) -> Path:
+    """Trains a small model, since the first training on a machine compiles the kernels."""
+    measure("ours.train", config, "wide_deep", "model.embedding_dim=4", "model.hidden=[128, 128]")
+    return config
+
+
 @contextmanager
 def _set_aside(log: Path) -> Iterator[None]:
     aside = log.rename(log.parents[1] / log.name)
     yield
     aside.rename(log)
-
-
-def _command(*arguments: object) -> dict[str, Any]:
-    result = loads(subprocess.check_output([COMMAND, *arguments, "--json"]))
-    print(*arguments, "->", result["seconds"], file=sys.stderr, flush=True)
-    return result

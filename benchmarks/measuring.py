@@ -2,6 +2,8 @@
 
 import json
 import multiprocessing
+import os
+import subprocess
 import sys
 import threading
 import time
@@ -9,10 +11,16 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stdout, suppress
 from importlib import import_module
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import psutil
+
+COMMAND = Path(sys.executable).with_name("clickcross")
+# These peers keep OpenMP's own default, which is the faster on a quiet machine. Importing clickcross would shorten it.
+TORCH_PEERS = ("deepctr", "deepctr_din", "petastorm_loaders")
+PEER_ENV = {"GOMP_SPINCOUNT": "300000"}
 
 
 def measure(name: str, *arguments: object) -> Any:
@@ -25,8 +33,17 @@ def measure(name: str, *arguments: object) -> Any:
 
 def _call(name: str, *arguments: object) -> Any:
     module, function = name.split(".")
+    if module in TORCH_PEERS:
+        os.environ.update(PEER_ENV)
     with redirect_stdout(sys.stderr):
         return getattr(import_module(f"benchmarks.{module}"), function)(*arguments)
+
+
+def command(*arguments: object) -> dict[str, Any]:
+    """Runs a command of `clickcross`, and returns its JSON result."""
+    result = json.loads(subprocess.check_output([COMMAND, *arguments, "--json"]))
+    print(*arguments, "->", result["seconds"], file=sys.stderr, flush=True)
+    return result
 
 
 def seconds_of(work: Callable[[], object], tries: int = 1) -> float:
