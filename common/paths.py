@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 from uuid import uuid4
 
 from clickcross.common.errors import ClickcrossError, InputError
@@ -116,6 +116,25 @@ def atomically(path: Path) -> Iterator[Path]:
             sync([target.parent])
         finally:
             remove(draft)
+
+
+@contextmanager
+def open_atomically(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file to write, which appears only if the block succeeds. To S3 it streams, with no local copy."""
+    if not is_remote(path):
+        with atomically(path) as draft, draft.open("wb") as file:
+            yield file
+        return
+    upload = store_of(path).open(str(path), "wb", autocommit=False)
+    try:
+        with upload:
+            yield upload
+        check_can_write()
+    except BaseException:
+        with suppress(OSError):
+            upload.discard()
+        raise
+    upload.commit()
 
 
 def sync(paths: Iterable[Path]) -> None:

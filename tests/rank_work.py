@@ -2,8 +2,10 @@
 
 import os
 import time
+from contextlib import nullcontext
 from copy import deepcopy
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,7 @@ from sequence_batches import SEQUENCE_FIELDS, sequence_batch
 
 from clickcross.common.errors import InputError
 from clickcross.common.row_groups import row_groups
+from clickcross.train.backends import cpu
 from clickcross.train.data.batch import Batch, Features
 from clickcross.train.data.fields import Fields
 from clickcross.train.data.selection import Selection
@@ -23,7 +26,7 @@ from clickcross.train.engine.outcome import WEIGHTS_FILE
 from clickcross.train.engine.trainer import OptimizerSettings, Trainer
 from clickcross.train.models import NAMES
 from clickcross.train.nn.network import Network
-from clickcross.train.optim.sparse_adagrad import AdagradSettings, RowAdagrad
+from clickcross.train.optim.sparse_adagrad import AdagradSettings
 from clickcross.train.settings import ModelSettings, TrainSettings
 from clickcross.train.tensor_files import load_tensors
 
@@ -52,8 +55,8 @@ def write_row_groups(folder, sizes, clicks=True):
     return row_groups(paths)
 
 
-def job_on(folder, fields, columns, clicks, rows, model, **settings):
-    """Trains on the first rows of some encoded columns, split as a run would. Returns the outcome and the network."""
+def job_of(folder, fields, columns, clicks, rows, model, **settings):
+    """Returns the job that trains on the first rows of some encoded columns, split as a run would."""
     orders = np.arange(len(clicks))
     metadata = {"_label": np.int8(clicks), "_file": ["f"] * len(clicks), "_row": orders, "_order": orders}
     pq.write_table(pa.table(metadata | columns), folder / "rows.parquet")
@@ -61,9 +64,14 @@ def job_on(folder, fields, columns, clicks, rows, model, **settings):
     parts = (Selection.of(stored, *span) for span in pairwise([0, rows * 85 // 100, rows * 9 // 10, rows]))
     share = float(np.mean(clicks))
     names = {name: name for name in columns}
-    job = TrainJob(
+    return TrainJob(
         model, TrainSettings(**settings), fields, names, *parts, rows, share, share, None, None, folder
     )
+
+
+def job_on(folder, fields, columns, clicks, rows, model, **settings):
+    """Runs `job_of` these arguments. Returns the outcome and the network."""
+    job = job_of(folder, fields, columns, clicks, rows, model, **settings)
     outcome = job(ProcessGroup(), torch.device("cpu"))
     network = Network(fields, model).eval()
     network.load_state_dict(load_tensors(folder / WEIGHTS_FILE))
@@ -85,13 +93,9 @@ def id_batch(fields, ids, clicks):
 def new_trainer(name, group, with_numba=True):
     torch.manual_seed(0)
     settings = ModelSettings(name=name, embedding_dim=4, hidden=[8, 8], rank=2, pair_buckets=100)
-    trainer = Trainer(Network(SEQUENCE_FIELDS if name == "din" else FIELDS, settings), OPTIMIZERS, group)
-    if not with_numba:
-        trainer.table_optimizers = {
-            table: RowAdagrad(optimizer.weight, optimizer.settings, optimizer.starts.tolist())
-            for table, optimizer in trainer.table_optimizers.items()
-        }
-    return trainer
+    network = Network(SEQUENCE_FIELDS if name == "din" else FIELDS, settings, group.shard)
+    with nullcontext() if with_numba else patch.object(cpu, "_has_numba", lambda: False):
+        return Trainer(network, OPTIMIZERS, group)
 
 
 def state_of(trainer):

@@ -24,6 +24,11 @@ from clickcross.train.options import SHARED_OPTIONS, EmbeddedFields, LayerWidth,
 
 HOW_TO_GET_HOROVOD = "Build it with `clickcross install horovod`, or use `--backend torch`."
 
+# The limits of the automatic batch size.
+MIN_BATCH = 256
+MAX_RANK_BATCH = 4096
+MIN_STEPS = 500
+
 DistributedBackend = Literal["auto", "horovod", "torch"]
 LearningRate = Annotated[float, Field(gt=0)]
 Penalty = Annotated[float, Field(ge=0)]
@@ -140,11 +145,22 @@ class TrainSettings(StoredSettings):
     def window_days(self) -> int:
         return as_timedelta(self.window).days
 
-    def batch_size_for(self, epoch_rows: float) -> int:
-        """Returns the batch size. With `auto`, it is the power of 2 nearest to twice the root of the rows."""
+    def batch_size_for(self, epoch_rows: float, ranks: int = 1, pass_rows: float | None = None) -> int:
+        """Returns the rows in a step of all ranks together.
+
+        With `auto`, one rank takes the power of 2 nearest to twice the root of the rows. Each further rank adds as
+        many, while a pass keeps `MIN_STEPS` steps.
+
+        Args:
+            epoch_rows: The rows of the whole window.
+            ranks: The number of ranks.
+            pass_rows: The rows of one pass, which in a warm start are fewer. The default is `epoch_rows`.
+        """
         if self.batch_size != "auto":
             return self.batch_size
-        return min(4096, max(256, 1 << round(log2(4 * epoch_rows + 1) / 2)))
+        alone = min(MAX_RANK_BATCH, max(MIN_BATCH, 1 << round(log2(4 * epoch_rows + 1) / 2)))
+        largest = int(epoch_rows if pass_rows is None else pass_rows) // (MIN_STEPS * MIN_BATCH) * MIN_BATCH
+        return max(alone, min(alone * ranks, largest))
 
 
 class RetrainSettings(Settings):

@@ -88,7 +88,7 @@ def batches(
         # Without the vocabularies, which a DataLoader would pickle to each worker.
         fields=replace(Fields.of(encoding), tokens=None),
         columns=stage.columns,
-        batch_size=batch_size or config.train.batch_size_for(sum(group.rows for group in stored)),
+        batch_size=batch_size or config.train.batch_size_for(sum(group.rows for group in stored), ranks),
         mean_weight=1.0 if config.source.weight else None,
         labels={config.source.label: LABEL, **stage.label_columns},
     )

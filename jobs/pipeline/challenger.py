@@ -21,7 +21,7 @@ from clickcross.serving.bundle import MANIFEST_FILE, Lineage, Manifest, checksum
 from clickcross.serving.drift.reference import save_distributions
 from clickcross.serving.model_registry import Registry
 from clickcross.serving.predictor import Predictor
-from clickcross.train.engine.checkpoint import CHECKPOINT_FILE
+from clickcross.train.engine.checkpoint import CHECKPOINT_FILE, SHARDS_FOLDER
 from clickcross.train.engine.job import EVALUATED_FILE
 from clickcross.train.engine.outcome import WEIGHTS_FILE
 from clickcross.train.evaluation import gate
@@ -93,7 +93,12 @@ def train_challenger(warehouse: Warehouse, plan: RunPlan, model: ModelPlan) -> N
         checksums=checksums_of(work),
     ).save(work)
     # The checkpoint goes first: it is of no use without the evaluated weights.
-    for leftover in [work / CHECKPOINT_FILE, work / EVALUATED_FILE, *children(work, ".*")]:
+    for leftover in [
+        work / CHECKPOINT_FILE,
+        work / SHARDS_FOLDER,
+        work / EVALUATED_FILE,
+        *children(work, ".*"),
+    ]:
         remove(leftover)
     move_folder(work, registry.path / model.id, last=MANIFEST_FILE)
 

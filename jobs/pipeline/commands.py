@@ -22,7 +22,7 @@ from clickcross.jobs.pipeline.plan import RunOptions, RunPlan, plan_run
 from clickcross.jobs.pipeline.results import FeaturesResult, IngestResult, RunResult
 from clickcross.jobs.pipeline.state import read_state
 from clickcross.train.distributed.rank_env import external_rank
-from clickcross.train.nn.memory import require_room, table_bytes
+from clickcross.train.nn.memory import rank_bytes, require_room
 from clickcross.train.settings import require_backend
 
 if TYPE_CHECKING:
@@ -229,8 +229,6 @@ def _training_config(
     known |= {name: cross.buckets for name, cross in config.crosses.items()}
     used = known if config.model.wide is None else [*config.model.wide, *(config.model.deep or ())]
     place = external_rank()
-    require_room(
-        {name: table_bytes(known[name], 1) for name in used},
-        place.local_size if place else config.train.workers,
-    )
+    ranks, workers_here = (place.size, place.local_size) if place else (config.train.workers,) * 2
+    require_room(rank_bytes({name: known[name] for name in used}, 1, ranks), workers_here)
     return config

@@ -73,7 +73,7 @@ def train_weights(
     )
     encoding = Encoding.load(warehouse.encoding_folder(encoding_id))
     fields = Fields.of(encoding)
-    require_room(bytes_by_field(fields, config.model), launch.workers)
+    require_room(bytes_by_field(fields, config.model, launch.ranks), launch.workers)
     features = EncodeStage(warehouse, events, encoding.spec, encoding_id, training_days=days)
     if stale := [day for day in days if features.freshness(day).due]:
         raise ClickcrossError(f"The features of {stale[0]} are not encoded under {encoding_id}.")
@@ -103,6 +103,7 @@ def train_weights(
         learn_holdout=learn_holdout,
         pretrained=pretrained_vectors(encoding, config.spec),
         label_columns=features.label_columns,
+        ranks=launch.ranks,
     )
     rows = {name: part.rows for name, part in parts.items()}
     return TrainedWeights(encoding, split, rows, whole.clicks - before.clicks, base_rate, launch.run(job)[0])

@@ -11,7 +11,7 @@ from support import BIN, Project
 from clickcross import jobs
 from clickcross.serving.bundle import Manifest
 from clickcross.train.data import stream
-from clickcross.train.engine import checkpoint
+from clickcross.train.engine.checkpoint import Checkpoints
 
 pytestmark = pytest.mark.slow
 
@@ -61,12 +61,12 @@ def test_training_resumes_from_its_block_to_the_same_weights(scenario, monkeypat
     ]
     config, save, positions = (
         jobs.load_config(project.config, [*settings, "warehouse=../blocks"]),
-        checkpoint.save,
+        Checkpoints.save,
         [],
     )
 
-    def save_and_maybe_die(folder, position, *states):
-        save(folder, position, *states)
+    def save_and_maybe_die(self, position, *states):
+        save(self, position, *states)
         positions.append((position.part, len(position.curve), position.groups))
         if len(positions) == dies_at:
             raise KeyboardInterrupt
@@ -76,7 +76,7 @@ def test_training_resumes_from_its_block_to_the_same_weights(scenario, monkeypat
         path.rename(path.with_name(f"kept-{time.time_ns()}"))
         return manifest.outcome
 
-    monkeypatch.setattr(checkpoint, "save", save_and_maybe_die)
+    monkeypatch.setattr(Checkpoints, "save", save_and_maybe_die)
     dies_at = None
     whole, all_positions = train(), positions.copy()
     positions.clear()
@@ -91,12 +91,6 @@ def test_training_resumes_from_its_block_to_the_same_weights(scenario, monkeypat
         whole.evaluated_weights,
         whole.curve,
     )
-
-
-def test_a_checkpoint_of_other_row_groups_is_not_resumed(tmp_path):
-    checkpoint.save(tmp_path, checkpoint.Position(layout="before compaction", groups=3), {}, {})
-    assert checkpoint.load(tmp_path, "before compaction")[0].groups == 3
-    assert checkpoint.load(tmp_path, "after compaction") is None
 
 
 def test_a_killed_rank_ends_the_run_and_the_rerun_resumes(tmp_path):

@@ -60,6 +60,24 @@ class DeviceBackend:
         """Adds each item to its row, reproducibly: [items, dim] -> [count, dim]."""
         return FixedPointSum.apply(values, rows, count)
 
+    def add_to_rows(self, sums: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
+        """Adds each of `values` [items, dim] to its row of `sums`, reproducibly and in place."""
+        sums += self.sum_by_row(values, rows, len(sums))
+
+    def distinct_rows(
+        self, rows: torch.Tensor, size: int, ranks: int
+    ) -> tuple[torch.Tensor, torch.Tensor, list[int]]:
+        """Finds the distinct ones among some rows of a sharded table that has `size` rows.
+
+        Returns:
+            Those rows in order of their owners, each numbered within its shard; the index there of each of `rows`;
+            and how many each rank owns.
+        """
+        rows = rows.long()
+        keys, slots = (rows % ranks * size + rows // ranks).unique(return_inverse=True)
+        edges = torch.searchsorted(keys, torch.arange(ranks + 1, device=keys.device) * size)
+        return (keys % size).int(), slots.int(), edges.diff().tolist()
+
     def table_optimizer(
         self, weight: torch.Tensor, settings: AdagradSettings, starts: Sequence[int]
     ) -> RowAdagrad:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from clickcross.common.errors import ClickcrossError, InputError
+from clickcross.train.distributed.sharding import Shard
 
 
 class ProcessGroup:
@@ -21,18 +22,41 @@ class ProcessGroup:
     rank = 0
     size = 1
     transport = "none"
-    # The bytes that this rank has put into exchanges.
+    # The bytes that this rank has sent to the others.
     bytes_sent = 0
+
+    @property
+    def shard(self) -> Shard:
+        """This rank's rows of a sharded table."""
+        return Shard(self.rank, self.size)
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Replaces the tensor by its sum over all ranks."""
 
-    def exchange(self, summed: torch.Tensor, gathered: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-        """Does all of a step's communication at once: an all-reduce of `summed`, and an all-gather of `gathered`.
+    def any(self, condition: bool) -> bool:
+        """Returns whether the condition holds on any rank."""
+        self.all_reduce(count := torch.tensor([int(condition)]))
+        return bool(count)
 
-        Returns each rank's `gathered`. Those tensors are flat, and their lengths may differ between ranks.
+    def all_to_all(
+        self,
+        messages: Sequence[Sequence[torch.Tensor]],
+        lengths: list[int] | None = None,
+        summed: torch.Tensor | None = None,
+    ) -> Sequence[torch.Tensor]:
+        """Sends each rank a message, and returns the one that each rank sent to this one.
+
+        Args:
+            messages: For each rank, flat tensors that arrive there joined. All have one type.
+            lengths: Those of the messages to come. Knowing them, on every rank, can save an exchange.
+            summed: A tensor to all-reduce meanwhile.
         """
-        return [list(gathered)]
+        sent = torch.cat([part for message in messages for part in message])
+        sizes = [sum(map(len, message)) for message in messages]
+        self.bytes_sent += (len(sent) - sizes[self.rank]) * sent.element_size()
+        with self._communicating(summed):
+            received, lengths = self._all_to_all(sent, sizes, lengths, summed)
+        return received.split(lengths)
 
     def broadcast(self, message: Any) -> Any:
         """Returns rank 0's `message` on every rank."""
@@ -41,9 +65,17 @@ class ProcessGroup:
     def close(self) -> None:
         """Leaves the group."""
 
+    def _all_to_all(
+        self, sent: torch.Tensor, sizes: list[int], lengths: list[int] | None, summed: torch.Tensor | None
+    ) -> tuple[torch.Tensor, list[int]]:
+        """Takes the joined messages with their sizes, and returns those that came with theirs."""
+        return sent, sizes
+
     @contextmanager
-    def _communicating(self, *tensors: torch.Tensor) -> Iterator[None]:
-        self.bytes_sent += sum(tensor.nbytes for tensor in tensors)
+    def _communicating(self, summed: torch.Tensor | None = None) -> Iterator[None]:
+        if summed is not None:
+            # An all-reduce sends each other rank's share twice: once to add it, and once with its sum.
+            self.bytes_sent += summed.nbytes * 2 * (self.size - 1) // self.size
         try:
             yield
         except RuntimeError as error:
@@ -51,12 +83,6 @@ class ProcessGroup:
             raise ClickcrossError(
                 f"Another rank died, or did not answer within train.timeout. A rerun resumes. ({reason[:300]})"
             ) from None
-
-    def _local_lengths(self, gathered: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Returns [ranks, tensors] with this rank's lengths, on the host, so that summing them waits for no GPU."""
-        lengths = torch.zeros(self.size, len(gathered), dtype=torch.int64)
-        lengths[self.rank] = torch.tensor(list(map(len, gathered)))
-        return lengths
 
 
 class TorchProcessGroup(ProcessGroup):
@@ -78,22 +104,18 @@ class TorchProcessGroup(ProcessGroup):
         with self._communicating(tensor):
             dist.all_reduce(tensor)
 
-    def exchange(self, summed: torch.Tensor, gathered: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-        local = torch.cat(list(gathered))
-        with self._communicating(summed, local):
-            pending: list[dist.Work | None] = [dist.all_reduce(summed, async_op=True)]
-            dist.all_reduce(lengths := self._local_lengths(gathered))
-            parts = [
-                local if rank == self.rank else local.new_empty(length)
-                for rank, length in enumerate(lengths.sum(1).tolist())
-            ]
-            # A broadcast from each rank needs neither padding nor the copies that Gloo's gather makes.
-            pending += [
-                dist.broadcast(part, rank, async_op=True) for rank, part in enumerate(parts) if len(part)
-            ]
-            for work in filter(None, pending):
-                work.wait()
-        return [list(part.split(sizes)) for part, sizes in zip(parts, lengths.tolist(), strict=True)]
+    def _all_to_all(
+        self, sent: torch.Tensor, sizes: list[int], lengths: list[int] | None, summed: torch.Tensor | None
+    ) -> tuple[torch.Tensor, list[int]]:
+        reduction = None if summed is None else dist.all_reduce(summed, async_op=True)
+        if lengths is None:
+            # On the host, so that reading them waits for no GPU.
+            dist.all_to_all_single(counts := torch.empty(self.size, dtype=torch.int64), torch.tensor(sizes))
+            lengths = counts.tolist()
+        dist.all_to_all_single(received := sent.new_empty(sum(lengths)), sent, lengths, sizes)
+        if reduction is not None:
+            reduction.wait()
+        return received, lengths
 
     def broadcast(self, message: Any) -> Any:
         with self._communicating():
@@ -110,7 +132,7 @@ class HorovodProcessGroup(ProcessGroup):
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         seconds = int(timeout.total_seconds())
         # Each exchange waits for the next cycle, in milliseconds. On CPUs the cycles also take cores from training.
-        os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.1" if device.type == "cuda" else "3")
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", "0.1" if device.type == "cuda" else "1")
         # Gloo's timeout catches a frozen process. The stall settings catch a live rank that never joins a collective.
         os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(seconds)
         os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = str(seconds)
@@ -132,18 +154,15 @@ class HorovodProcessGroup(ProcessGroup):
         with self._communicating(tensor):
             self._hvd.synchronize(self._all_reduce_async(tensor))
 
-    def exchange(self, summed: torch.Tensor, gathered: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-        local = torch.cat(list(gathered))
-        lengths = self._local_lengths(gathered)
-        with self._communicating(summed, local):
-            pending = [
-                self._all_reduce_async(summed),
-                self._all_reduce_async(lengths),
-                self._hvd.allgather_async(local, name="gather"),
-            ]
-            *_, joined = map(self._hvd.synchronize, pending)
-        parts = zip(joined.split(lengths.sum(1).tolist()), lengths.tolist(), strict=True)
-        return [list(part.split(sizes)) for part, sizes in parts]
+    def _all_to_all(
+        self, sent: torch.Tensor, sizes: list[int], lengths: list[int] | None, summed: torch.Tensor | None
+    ) -> tuple[torch.Tensor, list[int]]:
+        reduction = None if summed is None else self._all_reduce_async(summed)
+        splits = torch.tensor(sizes, dtype=torch.int32)
+        received, counts = self._hvd.synchronize(self._hvd.alltoall_async(sent, splits, name="all_to_all"))
+        if reduction is not None:
+            self._hvd.synchronize(reduction)
+        return received, counts.tolist()
 
     def _all_reduce_async(self, tensor: torch.Tensor) -> int:
         # A name that recurs lets Horovod reuse what it negotiated last time.

@@ -26,7 +26,9 @@ class ExternalLaunch:
     """This process's membership of a launch."""
 
     def __init__(self, rank_info: RankInfo, device: str, timeout: timedelta) -> None:
+        # The ranks on this host, and on all hosts.
         self.workers = rank_info.local_size
+        self.ranks = rank_info.size
         self._timeout = timeout
         self._device = select_device(device, rank_info.local_rank, rank_info.local_size)
         group_class = HorovodProcessGroup if rank_info.backend == "horovod" else TorchProcessGroup

@@ -33,6 +33,11 @@ class LocalLaunch(NamedTuple):
     device: str
     timeout: timedelta
 
+    @property
+    def ranks(self) -> int:
+        """The size of the group."""
+        return self.workers
+
     @classmethod
     def choose(
         cls, workers: int, backend: DistributedBackend, device: str, timeout: timedelta

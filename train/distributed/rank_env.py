@@ -9,6 +9,7 @@ class RankInfo(NamedTuple):
 
     backend: Literal["horovod", "torch"]
     rank: int
+    size: int
     # Among the ranks on this host.
     local_rank: int
     local_size: int
@@ -23,10 +24,14 @@ def external_rank() -> RankInfo | None:
     env = os.environ
     if "HOROVOD_RANK" in env and int(env.get("HOROVOD_SIZE", 1)) > 1:
         return RankInfo(
-            "horovod", *(int(env[f"HOROVOD_{name}"]) for name in ("RANK", "LOCAL_RANK", "LOCAL_SIZE"))
+            "horovod", *(int(env[f"HOROVOD_{name}"]) for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
         )
     if {"RANK", "MASTER_ADDR"} <= env.keys() and int(env.get("WORLD_SIZE", 1)) > 1:
         return RankInfo(
-            "torch", int(env["RANK"]), int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+            "torch",
+            int(env["RANK"]),
+            int(env["WORLD_SIZE"]),
+            int(env.get("LOCAL_RANK", 0)),
+            int(env.get("LOCAL_WORLD_SIZE", 1)),
         )
     return None

@@ -1,25 +1,40 @@
-"""A training run's state at the end of a block, from which a killed run resumes."""
+"""A training run's state at the end of a block, from which a killed run resumes on any number of ranks.
+
+Each rank writes its rows of the sharded tables into a new folder. Rank 0 writes the rest into `CHECKPOINT_FILE`, which
+names that folder, and replaces the previous one only once every shard is stored. So it is whole at every moment.
+"""
 
 import logging
+import secrets
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import torch
-from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError, safe_open
+from pydantic import BaseModel
 
-from clickcross.common.paths import local_copy
+from clickcross.common.errors import DamagedFile, reading_stored
+from clickcross.common.paths import atomically, children, remove
+from clickcross.common.settings import as_timedelta
+from clickcross.train.distributed.sharded_state import State, StateSharding, copy_rows
+from clickcross.train.distributed.sharding import WHOLE, Shard
 from clickcross.train.engine.early_stopping import PATIENCE
-from clickcross.train.tensor_files import save_tensors
+from clickcross.train.settings import TrainSettings
+from clickcross.train.tensor_files import map_tensors
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
+SHARDS_FOLDER = "checkpoint-shards"
 BEST = "best/"
+HEADER = "checkpoint/header"
 # A checkpoint of another format is ignored.
-FORMAT = 2
-
-State = dict[str, torch.Tensor]
+FORMAT = 3
+# Rank 0 looks for the other ranks' shards after the first of these many seconds, and then ever less often.
+POLL_SECONDS = (0.01, 2.0)
 
 
 class Position(BaseModel):
@@ -41,22 +56,151 @@ class Position(BaseModel):
     seconds: float = 0.0
 
 
-def save(folder: Path, position: Position, state: State, best_state: State) -> None:
-    """Writes the checkpoint atomically."""
-    tensors = state | {BEST + name: tensor for name, tensor in best_state.items()}
-    save_tensors(folder / CHECKPOINT_FILE, tensors, {"position": position.model_dump_json()})
+class _Header(BaseModel):
+    """What a checkpoint holds beside its tensors."""
+
+    position: Position
+    has_best_state: bool
+    # The name of its shards' folder, and how many they are: none if no table is sharded.
+    generation: int
+    shards: int
 
 
-def load(folder: Path, layout: str) -> tuple[Position, State, State] | None:
-    """Returns the position, the state there and the best epoch's state; or None if there is no usable checkpoint."""
-    if not (folder / CHECKPOINT_FILE).exists():
-        return None
-    try:
-        with local_copy(folder / CHECKPOINT_FILE) as path, safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-            position = Position.model_validate_json(file.metadata()["position"])
-    except (SafetensorError, ValidationError):
-        log.warning("%s is damaged, so training starts again.", folder / CHECKPOINT_FILE)
-        return None
-    best = {name.removeprefix(BEST): tensor for name, tensor in tensors.items() if name.startswith(BEST)}
-    return (position, tensors, best) if position.layout == layout else None
+class Checkpoints:
+    """One rank's part in a run's checkpoints. Every rank makes the same calls, and `save` inside a `with` block.
+
+    A rank pauses only to copy its own state into the file cache. A thread then flushes or uploads it.
+    """
+
+    def __init__(self, folder: Path, settings: TrainSettings, sharding: StateSharding) -> None:
+        self._path = folder / CHECKPOINT_FILE
+        self._shards_folder = folder / SHARDS_FOLDER
+        self._interval = as_timedelta(settings.checkpoint_every).total_seconds()
+        self._timeout = as_timedelta(settings.timeout).total_seconds()
+        self._sharding = sharding
+        self._group = sharding.group
+        self._thread = ThreadPoolExecutor(1)
+        self._storing: Future[None] | None = None
+        self._has_failed = threading.Event()
+        self._stored_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        """Waits until the last checkpoint is stored. After an error, it waits for no other rank."""
+        if error_type:
+            self._has_failed.set()
+        self._thread.shutdown()
+        if self._storing and not error_type:
+            self._storing.result()
+
+    def is_due(self) -> bool:
+        """Returns, alike on all ranks, whether to save. None is due while a rank is still storing the last one."""
+        if self._storing and (self._storing.done() or not self._interval):
+            self._storing.result()
+            self._storing = None
+        is_early = self._group.rank == 0 and time.monotonic() - self._stored_at < self._interval
+        return not self._group.any(is_early or self._storing is not None)
+
+    def save(self, position: Position, state: State, best_state: State) -> None:
+        """Starts to store a checkpoint. The arguments may change as soon as it returns."""
+        group = self._group
+        # Random, so that no shard of a killed run can pass for one of this checkpoint.
+        group.all_reduce(generation := torch.tensor([0 if group.rank else secrets.randbits(60)]))
+        header = _Header(
+            position=position,
+            has_best_state=bool(best_state),
+            generation=int(generation),
+            shards=group.size if self._sharding.rows else 0,
+        )
+        sharded: dict[str, torch.Tensor] = {}
+        replicated = {HEADER: torch.tensor(list(header.model_dump_json().encode()), dtype=torch.uint8)}
+        for prefix, tensors in ("", state), (BEST, best_state):
+            for name, tensor in tensors.items():
+                (sharded if name in self._sharding.rows else replicated)[prefix + name] = tensor
+        with ExitStack() as drafts:
+            # The stack unwinds from its last entry: first the shard is stored, and last the old ones are removed.
+            if group.rank == 0:
+                drafts.push(lambda error_type, *_: None if error_type else self._remove_shards_but(header))
+                _write_draft(drafts, self._path, replicated)
+                drafts.push(lambda error_type, *_: None if error_type else self._await_shards(header))
+            if sharded:
+                _write_draft(drafts, self._shard_path(header, group.rank), sharded)
+            self._storing = self._thread.submit(self._store, drafts.pop_all())
+
+    def load(self, layout: str, state: State) -> tuple[Position, State] | None:
+        """Copies a checkpoint into `state`, and returns its position and the best epoch's state.
+
+        Returns None, and changes nothing, unless every rank can read a checkpoint with this layout.
+        """
+        try:
+            stored = self._open(layout)
+        except DamagedFile:
+            log.warning("%s is damaged, so training starts again.", self._path)
+            stored = None
+        if self._group.any(stored is None) or stored is None:
+            return None
+        header, parts = stored
+        best_state = {
+            name: torch.empty(tensor.shape, dtype=tensor.dtype)
+            for name, tensor in state.items()
+            if header.has_best_state
+        }
+        for prefix, tensors in ("", state), (BEST, best_state):
+            for name, tensor in tensors.items():
+                for shard, part in parts:
+                    if prefix + name in part:
+                        copy_rows(tensor, self._sharding.shard_of(name), part[prefix + name], shard)
+        return header.position, best_state
+
+    def _open(self, layout: str) -> tuple[_Header, list[tuple[Shard, State]]] | None:
+        """Maps the files that hold any of this rank's rows."""
+        if not self._path.exists() or HEADER not in (replicated := map_tensors(self._path)):
+            return None
+        with reading_stored(self._path):
+            header = _Header.model_validate_json(replicated[HEADER].numpy().tobytes())
+        if header.position.layout != layout:
+            return None
+        shards = [Shard(rank, header.shards) for rank in range(header.shards)]
+        needed = [shard for shard in shards if shard.first_shared_row(self._group.shard) is not None]
+        parts: list[tuple[Shard, State]] = [(WHOLE, replicated)]
+        return header, parts + [
+            (shard, map_tensors(self._shard_path(header, shard.rank))) for shard in needed
+        ]
+
+    def _shard_path(self, header: _Header, rank: int) -> Path:
+        return self._shards_folder / str(header.generation) / f"{rank}.safetensors"
+
+    def _store(self, drafts: ExitStack) -> None:
+        with suppress(_ShardsMissing):
+            drafts.close()
+        self._stored_at = time.monotonic()
+
+    def _await_shards(self, header: _Header) -> None:
+        """Raises `_ShardsMissing`, which discards the checkpoint, if the run fails or the time-out passes first."""
+        folder = self._shard_path(header, 0).parent
+        deadline = time.monotonic() + self._timeout
+        pause, longest_pause = POLL_SECONDS
+        while header.shards and len(children(folder, "[0-9]*.safetensors")) < header.shards:
+            if time.monotonic() > deadline:
+                log.warning("A checkpoint is skipped: not every rank stored its shard in %s.", folder)
+                raise _ShardsMissing
+            if self._has_failed.wait(pause):
+                raise _ShardsMissing
+            pause = min(2 * pause, longest_pause)
+
+    def _remove_shards_but(self, header: _Header) -> None:
+        for folder in children(self._shards_folder):
+            if folder.name != str(header.generation):
+                remove(folder)
+
+
+class _ShardsMissing(Exception):
+    """Not every rank has stored its shard."""
+
+
+def _write_draft(drafts: ExitStack, path: Path, tensors: State) -> None:
+    """Writes a local file that takes the place of `path` when the stack is closed."""
+    with drafts.enter_context(atomically(path)).open("wb") as file:
+        StateSharding().write(file, tensors)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from math import ceil, isfinite, log
 from pathlib import Path
@@ -15,7 +15,6 @@ from clickcross.common.columns import LABEL
 from clickcross.common.errors import ClickcrossError, NeedsAttention
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.labels import CLICK
-from clickcross.common.settings import as_timedelta
 from clickcross.train.backends import backend_for
 from clickcross.train.backends.devices import out_of_memory_error
 from clickcross.train.data.batch import Batch
@@ -23,18 +22,18 @@ from clickcross.train.data.fields import Fields
 from clickcross.train.data.selection import Selection
 from clickcross.train.data.stream import Stream, StreamOptions
 from clickcross.train.distributed.collectives import ProcessGroup
+from clickcross.train.distributed.sharded_state import State
 from clickcross.train.engine import checkpoint, early_stopping
-from clickcross.train.engine.checkpoint import Position
+from clickcross.train.engine.checkpoint import Checkpoints, Position
 from clickcross.train.engine.label_statistics import LabelPriors, metric_key
 from clickcross.train.engine.outcome import OPTIMIZER_FILE, WEIGHTS_FILE, Outcome
 from clickcross.train.engine.trainer import OptimizerSettings, Trainer
 from clickcross.train.engine.warm_start import WarmStart
 from clickcross.train.evaluation.metrics import Metrics
-from clickcross.train.nn.network import Network
+from clickcross.train.nn.network import Network, digest_of
 from clickcross.train.optim.priors import Priors, fit_main_effects
 from clickcross.train.search.interactions import interacting_fields
 from clickcross.train.settings import ModelSettings, TrainSettings
-from clickcross.train.tensor_files import save_tensors
 
 # The weights from before the holdout was learned.
 EVALUATED_FILE = "evaluated.safetensors"
@@ -82,6 +81,8 @@ class TrainJob:
     pretrained: Mapping[str, np.ndarray] = field(default_factory=dict)
     # Each further label's column in the `features` table, which holds 1, 0, or -1 where a row does not say.
     label_columns: Mapping[str, str] = field(default_factory=dict)
+    # The number of ranks. A call takes its group's.
+    ranks: int = 1
 
     @property
     def stream_options(self) -> StreamOptions:
@@ -102,7 +103,8 @@ class TrainJob:
 
     @property
     def batch_size(self) -> int:
-        return self.settings.batch_size_for(self.epoch_rows * self.kept_share)
+        kept = self.kept_share
+        return self.settings.batch_size_for(self.epoch_rows * kept, self.ranks, self.train.rows * kept)
 
     @property
     def max_epochs(self) -> int:
@@ -122,11 +124,11 @@ class TrainJob:
         )
 
     def __call__(self, group: ProcessGroup, device: torch.device) -> Outcome:
-        """Trains as one rank of the group. Rank 0 writes the weights."""
+        """Trains as one rank of the group. Rank 0 writes the weights, with the rows that the others send it."""
         # Dropout, and perhaps a user's own model, draws random numbers.
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             try:
-                return JobRunner(self, group, device).run()
+                return JobRunner(replace(self, ranks=group.size), group, device).run()
             except torch.OutOfMemoryError:
                 raise out_of_memory_error(device) from None
 
@@ -139,7 +141,7 @@ class JobRunner:
         # The same seed gives every rank the same start, with no broadcast.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
-            network = Network(job.fields, job.model).to(device)
+            network = Network(job.fields, job.model, group.shard).to(device)
         network.vectors.fill(job.pretrained)
         torch.nn.init.constant_(network.bias, log(job.base_rate / (1 - job.base_rate)))
         bf16 = (
@@ -151,8 +153,9 @@ class JobRunner:
         self._group = group
         self._trainer = Trainer(network, OptimizerSettings.of(settings), group, bf16, settings.negative_rate)
         self._position = Position(layout=job.layout)
-        self._best_state: dict[str, torch.Tensor] = {}
-        self._saved_at = time.monotonic()
+        self._best_state: State = {}
+        self._sharding = self._trainer.sharding
+        self._checkpoints = Checkpoints(job.out, settings, self._sharding)
         self._steps = 0
         self._bytes_sent = 0
 
@@ -164,18 +167,50 @@ class JobRunner:
         """
         job = self._job
         trainer = self._trainer
-        network = trainer.network
-        if saved := checkpoint.load(job.out, job.layout):
-            self._position, state, self._best_state = saved
-            trainer.restore(state)
+        resumed = self._start()
+        with self._checkpoints:
+            self._make_passes()
+        digest = self._checked_digest()
+        weights = trainer.network.state_dict()
+        self._sharding.save(job.out / WEIGHTS_FILE, weights)
+        self._sharding.save(
+            job.out / OPTIMIZER_FILE,
+            {name: tensor for name, tensor in trainer.state().items() if name not in weights},
+        )
+        position = self._position
+        return Outcome(
+            epochs=position.best_epoch + 1,
+            curve=position.curve,
+            evaluated_weights=position.evaluated_weights,
+            weights=digest,
+            resumed=resumed,
+            batch_size=job.batch_size,
+            workers=self._group.size,
+            transport=self._group.transport,
+            device=trainer.device.type,
+            precision="bf16" if trainer.bf16 else "fp32",
+            rows_per_second=round(position.rows_learned / position.seconds),
+            bytes_a_step=self._bytes_sent // max(self._steps, 1),
+        )
+
+    def _start(self) -> bool:
+        """Sets the state before the first step, and returns whether it is a checkpoint's."""
+        job = self._job
+        trainer = self._trainer
+        if saved := self._checkpoints.load(job.layout, trainer.state()):
+            self._position, self._best_state = saved
         elif job.warm_start:
-            trainer.restore(
-                job.warm_start.state_for(network.table_fields) | network.vectors.pretrained_state("vectors.")
-            )
+            job.warm_start.copy_into(trainer.state(), trainer.network.table_fields, self._sharding)
         else:
             trainer.set_priors(priors := self._priors(), job.epoch_rows * job.kept_share)
             if priors.has_sparse_interaction:
                 self._position.patience = early_stopping.SLOW_START_PATIENCE
+        return saved is not None
+
+    def _make_passes(self) -> None:
+        """Makes the passes that are left."""
+        job = self._job
+        trainer = self._trainer
         position = self._position
         while position.part == "train":
             self._train_an_epoch()
@@ -187,33 +222,13 @@ class JobRunner:
             self._recalibrate(job.train, job.validation)
             position.evaluated_weights = self._checked_digest()
             position.part = "holdout"
-            self._save(trainer.network.state_dict(), EVALUATED_FILE)
+            self._sharding.save(job.out / EVALUATED_FILE, trainer.network.state_dict())
             if position.cools_down and job.learn_holdout:
                 # A second cooldown on top of the first would overfit.
                 trainer.restore(self._best_state)
             self._best_state = {}
         if job.learn_holdout:
             self._learn_holdout()
-        digest = self._checked_digest()
-        weights = trainer.network.state_dict()
-        self._save(weights, WEIGHTS_FILE)
-        self._save(
-            {name: tensor for name, tensor in trainer.state().items() if name not in weights}, OPTIMIZER_FILE
-        )
-        return Outcome(
-            epochs=position.best_epoch + 1,
-            curve=position.curve,
-            evaluated_weights=position.evaluated_weights,
-            weights=digest,
-            resumed=saved is not None,
-            batch_size=job.batch_size,
-            workers=self._group.size,
-            transport=self._group.transport,
-            device=trainer.device.type,
-            precision="bf16" if trainer.bf16 else "fp32",
-            rows_per_second=round(position.rows_learned / position.seconds),
-            bytes_a_step=self._bytes_sent // max(self._steps, 1),
-        )
 
     @property
     def _validation_losses(self) -> list[float]:
@@ -313,7 +328,8 @@ class JobRunner:
             )
             rank_rows += block.rows
             position.groups = block.row_groups_done
-            self._checkpoint()
+            if self._checkpoints.is_due():
+                self._checkpoints.save(position, self._trainer.state(), self._best_state)
         self._steps += stream.steps
         self._bytes_sent += self._group.bytes_sent - sent_before
         self._trainer.end_pass()
@@ -396,28 +412,18 @@ class JobRunner:
             newest = older.pop().followed_by(newest)
         self._trainer.recalibrate(*self._sample(newest, CALIBRATION_ROWS, self._group))
 
-    def _checkpoint(self) -> None:
-        """Saves a checkpoint if one is due. All ranks hold the same state, so rank 0 saves it for all."""
-        interval = as_timedelta(self._job.settings.checkpoint_every).total_seconds()
-        if self._group.rank == 0 and time.monotonic() - self._saved_at >= interval:
-            checkpoint.save(self._job.out, self._position, self._trainer.state(), self._best_state)
-            self._saved_at = time.monotonic()
-
-    def _save(self, tensors: dict[str, torch.Tensor], name: str) -> None:
-        if self._group.rank == 0:
-            save_tensors(self._job.out / name, tensors)
-
     def _checked_digest(self) -> str:
-        """Returns the weights' hash, after checking that they are finite and the same on every rank."""
-        network = self._trainer.network
+        """Returns the weights' hash, after checking that they are finite, and that the ranks' replicas are equal."""
+        group = self._group
+        weights = self._trainer.network.state_dict()
         # By the sums, since a test of each number would take more memory than the table itself.
-        if not all(tensor.sum().isfinite() for tensor in network.state_dict().values()):
+        if group.any(not all(tensor.sum().isfinite() for tensor in weights.values())):
             raise _diverged()
-        digest = network.digest()
-        local = torch.tensor(list(bytes.fromhex(digest)), dtype=torch.int32, device=self._trainer.device)
-        if not all(local.equal(other) for (other,) in self._group.exchange(local.new_zeros(1), [local])):
-            raise ClickcrossError("The ranks ended with different weights, so nothing is published.")
-        return digest
+        if group.size > 1:
+            local = digest_of(tensor for name, tensor in weights.items() if name not in self._sharding.rows)
+            if group.any(local != group.broadcast(local)):
+                raise ClickcrossError("The ranks ended with different weights, so nothing is published.")
+        return str(group.broadcast(digest_of(self._sharding.chunks(weights))))
 
 
 def _diverged() -> NeedsAttention:

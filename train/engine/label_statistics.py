@@ -11,6 +11,7 @@ from clickcross.train.data.fields import Fields
 from clickcross.train.distributed.collectives import ProcessGroup
 from clickcross.train.engine.label_losses import conditional_rows, row_weights, stacked_labels
 from clickcross.train.evaluation.metrics import Metrics, StreamingMetrics
+from clickcross.train.nn.embedding import Embedded
 from clickcross.train.nn.network import Network
 from clickcross.train.optim.priors import fit_main_effects
 
@@ -18,6 +19,9 @@ from clickcross.train.optim.priors import fit_main_effects
 HALF_SUPPORT_ROWS = 100
 # A field with a larger prior std learns faster in proportion.
 FULL_RATE_PRIOR_STD = 0.5
+
+# A batch, with what each of the network's tables returned for it from `embed`.
+EmbeddedBatch = tuple[Batch, dict[str, Embedded]]
 
 
 class LabelPriors(NamedTuple):
@@ -78,14 +82,15 @@ def metric_key(metric: str, label: str) -> str:
     return metric if label == CLICK else f"{metric}_{label}"
 
 
-def label_metrics(network: Network, batches: Iterable[Batch], group: ProcessGroup) -> Metrics:
+def label_metrics(network: Network, batches: Iterable[EmbeddedBatch], group: ProcessGroup) -> Metrics:
     """Returns each label's metrics among all the ranks' rows that say it."""
     labels = network.labels
     assert labels
     totals = [StreamingMetrics(network.bias.device) for _ in labels.names]
-    for batch in batches:
+    for batch, embedded in batches:
         values = stacked_labels(labels, batch)
-        _add(totals, network.label_logits(batch.features), values, row_weights(batch, 1) * (values >= 0))
+        logits = labels.unconditional(network.conditional_logits(batch.features, embedded))
+        _add(totals, logits, values, row_weights(batch, 1) * (values >= 0))
     return {
         metric_key(metric, name): value
         for name, total in zip(labels.names, totals, strict=True)
@@ -94,17 +99,17 @@ def label_metrics(network: Network, batches: Iterable[Batch], group: ProcessGrou
 
 
 def calibration_shifts(
-    network: Network, batches: Iterable[Batch], group: ProcessGroup, negative_rate: float
+    network: Network, batches: Iterable[EmbeddedBatch], group: ProcessGroup, negative_rate: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns what to add to each label's conditional logits for a calibration of 1, and its number of positives."""
     labels = network.labels
     assert labels
     totals = [StreamingMetrics(network.bias.device) for _ in labels.names]
     positives = torch.zeros_like(labels.head_scales)
-    for batch in batches:
+    for batch, embedded in batches:
         values = stacked_labels(labels, batch)
         counts = conditional_rows(labels, values)
-        logits = network.conditional_logits(batch.features)
+        logits = network.conditional_logits(batch.features, embedded)
         _add(totals, logits, values, row_weights(batch, negative_rate) * counts)
         positives += (row_weights(batch, 1) * (counts & (values == 1))).sum(0)
     group.all_reduce(positives)

@@ -10,9 +10,13 @@ from clickcross.train.backends import backend_for
 from clickcross.train.backends.base import StateParts
 from clickcross.train.data.batch import Batch
 from clickcross.train.distributed.collectives import ProcessGroup
+from clickcross.train.distributed.sharded_state import StateSharding
+from clickcross.train.distributed.sharding import WHOLE
+from clickcross.train.distributed.table_exchange import DistributedExchange, Lookups, TableExchange
 from clickcross.train.engine.compiled_step import CompiledStep
 from clickcross.train.engine.dense_step import DenseStep
 from clickcross.train.engine.label_statistics import (
+    EmbeddedBatch,
     LabelPriors,
     calibration_shifts,
     label_metrics,
@@ -30,7 +34,7 @@ from clickcross.train.optim.priors import (
     embedding_prior_std,
     interaction_support,
 )
-from clickcross.train.optim.sparse_adagrad import AdagradSettings, RowAdagrad
+from clickcross.train.optim.sparse_adagrad import ROW_STATE, AdagradSettings, RowAdagrad
 from clickcross.train.settings import TrainSettings
 
 # The prior std of the sum over all pairs of fields.
@@ -63,7 +67,7 @@ class Trainer:
     """Trains a network on the batches' first label, and on the further labels that it has.
 
     Every rank must take the same number of steps, and a rank's batch may be empty. The loss is summed, not averaged,
-    so each row counts the same however the rows fall across ranks.
+    so each row counts the same however the rows fall across ranks. Build the network with the group's `shard`.
     """
 
     def __init__(
@@ -86,6 +90,17 @@ class Trainer:
         self._backend = backend_for(self.device)
         self._backend.prepare_for_training()
         self.table_optimizers = {name: self._table_optimizer(name, settings) for name in network.all_tables}
+        sharded = {
+            name: table.row_count for name, table in network.all_tables.items() if table.shard != WHOLE
+        }
+        self.sharding = StateSharding(
+            self.group, {f"{name}.{part}": rows for name, rows in sharded.items() for part in ROW_STATE}
+        )
+        self._exchange = (
+            DistributedExchange(self.table_optimizers, sharded, self.group)
+            if self.group.size > 1
+            else TableExchange(self.table_optimizers)
+        )
         trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self._dense_optimizer = AdamWithEma(trainable, settings.dense_learning_rate)
         prunable = {id(layer.weight) for layer in network.model.optional_inputs()}
@@ -109,12 +124,13 @@ class Trainer:
         deep = AdagradSettings(
             settings.deep.learning_rate * defaults.learning_rate_factor, settings.deep.l2 * defaults.l2_factor
         )
-        starts = [rows.start for rows in table.row_ranges]
+        starts = [table.shard.count(rows.start) for rows in table.row_ranges]
         return self._backend.table_optimizer(table.weight, deep if name == "deep" else settings.wide, starts)
 
     def state(self) -> dict[str, torch.Tensor]:
         """Returns every tensor that training changes, not copied: the weights, then the optimizers' state."""
-        state = dict(self.network.state_dict())
+        fixed = self.network.vectors.pretrained_state("vectors.")
+        state = {name: tensor for name, tensor in self.network.state_dict().items() if name not in fixed}
         for table, optimizer in self.table_optimizers.items():
             state |= {f"{table}.{name}": tensor for name, tensor in optimizer.state().items()}
         return state | self._dense_optimizer.state | {"clock": self._clock}
@@ -145,7 +161,7 @@ class Trainer:
                 regime = InteractionRegime.of(rows_per_value)
                 optimizer.prior_stds[index] = regime.prior_std * defaults.l2_factor**0.5
                 optimizer.rate_factors[index] = regime.rate_factor / defaults.learning_rate_factor
-                deep.weight[rows].mul_(regime.init_std / (defaults.init_std or 1))
+                deep.local_rows(rows).mul_(regime.init_std / (defaults.init_std or 1))
                 # A list that shares the rows mixes many of them, and stays.
                 for name in names if regime.is_sparse else ():
                     if priors.interacting.get(name):
@@ -158,7 +174,7 @@ class Trainer:
                 optimizer.prior_stds[index] = (
                     min(prior_std, MAX_BESIDE_COUNTS) if is_beside_counts else prior_std
                 )
-                deep.weight[rows].mul_(max(support, 0.1))
+                deep.local_rows(rows).mul_(max(support, 0.1))
         set_vector_priors(self.network, self.table_optimizers)
 
     @torch.no_grad()
@@ -211,11 +227,10 @@ class Trainer:
 
     def _step(self, batch: Batch) -> list[torch.Tensor]:
         dense_grads: list[torch.Tensor] = []
-        for micro_batch in self._micro_batches(batch):
-            grads = self._backward(micro_batch)
+        for micro_batch, rows in self._micro_batches(batch):
+            grads = self._backward(micro_batch, rows)
             dense_grads = list(map(torch.add, dense_grads, grads)) if dense_grads else grads
-        if self.group.size > 1:
-            dense_grads = self._exchange_grads(dense_grads)
+        dense_grads = self._exchange.sum_gradients(dense_grads)
         for optimizer in self.table_optimizers.values():
             optimizer.step(self._clock)
         for index in self._prunable:
@@ -235,13 +250,17 @@ class Trainer:
             ]
         return [*((part.detach(), ...) for part in dense), *of_tables]
 
-    def _micro_batches(self, batch: Batch) -> Iterable[Batch]:
-        return self._backend.micro_batches(batch, self.network.model.micro_batch_rows)
+    def _micro_batches(self, batch: Batch) -> Iterable[tuple[Batch, Lookups]]:
+        """Returns the batch's parts, each with its rows in the exchange's sources. They are fetched all at once."""
+        tables = self.network.all_tables.items()
+        parts = list(self._backend.micro_batches(batch, self.network.model.micro_batch_rows))
+        lookups = ({name: table.rows_of(part.features) for name, table in tables} for part in parts)
+        return zip(parts, self._exchange.fetch(lookups), strict=True)
 
-    def _backward(self, batch: Batch) -> list[torch.Tensor]:
-        """Adds each table's gradients to its optimizer, and returns those of the dense weights."""
-        rows = {name: table.rows_of(batch.features) for name, table in self.network.all_tables.items()}
-        vectors = [self.table_optimizers[name].lookup(rows[name]) for name in rows]
+    def _backward(self, batch: Batch, rows: Lookups) -> list[torch.Tensor]:
+        """Adds each table's gradients to its source, and returns those of the dense weights."""
+        sources = self._exchange.sources
+        vectors = [sources[name].lookup(rows[name]) for name in rows]
         gradients = self.dense_step.gradients
         # An exchange between ranks needs the host. Then this part of a step is replayed, since the whole cannot be.
         grads = (
@@ -250,18 +269,8 @@ class Trainer:
             else self.step_runner.run(gradients, batch, *vectors)
         )
         for name, grad in zip(rows, grads, strict=False):
-            self.table_optimizers[name].add(rows[name], grad)
+            sources[name].add(rows[name], grad)
         return grads[len(rows) :]
-
-    def _exchange_grads(self, dense_grads: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Returns the dense gradients summed over the ranks. Each table gets all ranks' gradients, in rank order."""
-        flat = torch.cat([grad.reshape(-1) for grad in dense_grads])
-        optimizers = self.table_optimizers.values()
-        for of_rank in self.group.exchange(flat, [optimizer.pop_packed() for optimizer in optimizers]):
-            for optimizer, packed in zip(optimizers, of_rank, strict=True):
-                optimizer.add_packed(packed)
-        parts = flat.split([grad.numel() for grad in dense_grads])
-        return [part.view(grad.shape) for part, grad in zip(parts, dense_grads, strict=True)]
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
@@ -287,12 +296,18 @@ class Trainer:
 
     def _streaming_metrics(self, batches: Iterable[Batch]) -> StreamingMetrics:
         metrics = StreamingMetrics(self.device)
-        for batch in self._evaluated(batches):
-            metrics.add(self.network(batch.features), batch.clicks, batch.weights)
+        for batch, embedded in self._evaluated(batches):
+            metrics.add(self.network.logits(embedded, batch.features), batch.clicks, batch.weights)
         return metrics
 
-    def _evaluated(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _evaluated(self, batches: Iterable[Batch]) -> Iterator[EmbeddedBatch]:
         """Puts the network in evaluation mode, and yields the batches as it takes them."""
         self.network.eval()
-        for batch in self._backend.to_device(batches, self.device):
-            yield from self._micro_batches(batch)
+        sources = self._exchange.sources
+        for batch in self._exchange.in_step(self._backend.to_device(batches, self.device)):
+            for part, rows in self._micro_batches(batch):
+                embedded = {
+                    name: table.embed(sources[name].lookup(rows[name]), part.features)
+                    for name, table in self.network.all_tables.items()
+                }
+                yield part, embedded

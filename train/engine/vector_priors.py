@@ -33,6 +33,6 @@ def set_vector_priors(network: Network, optimizers: Mapping[str, RowAdagrad]) ->
             optimizer.rate_factors[index] = min(1, sqrt(FULL_RATE_DIM / (rows.stop - rows.start)))
             if table is network.deep:
                 optimizer.rate_factors[index] /= defaults.learning_rate_factor
-                table.weight[rows] *= INIT_STD / (defaults.init_std or 1)
+                table.local_rows(rows).mul_(INIT_STD / (defaults.init_std or 1))
             if table is network.deep or field not in network.vectors.scales:
                 optimizer.prior_stds[index] = PRIOR_STD

@@ -10,6 +10,7 @@ from clickcross.train.backends import backend_for
 from clickcross.train.backends.base import plain_lookup
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
+from clickcross.train.distributed.sharding import WHOLE, Shard
 from clickcross.train.layers import Jagged
 from clickcross.train.nn.allocation import table_memory
 
@@ -31,6 +32,8 @@ class EmbeddingTable(nn.Module):
         owners: For each of `names`, the field whose rows it uses.
         owner_rows: The rows of each of those owners, in the order of the table.
         attention: What pools sequences in place of the weighted sum. It is empty until a network fills it.
+        row_count: The rows of the whole table.
+        shard: Those of them that `weight` holds. Unless that is all, they are looked up by an exchange between ranks.
     """
 
     weight: torch.Tensor
@@ -48,10 +51,11 @@ class EmbeddingTable(nn.Module):
         unpooled: Collection[str] = (),
         *,
         extra_rows: int = 0,
+        shard: Shard = WHOLE,
     ) -> None:
         """`shared` gives the owner of each field that uses another's rows. `unpooled` names bags to leave jagged.
 
-        `extra_rows` come last, and are a subclass's to use.
+        `extra_rows` come last, and are a subclass's to use. A large table holds only the rows of `shard`.
         """
         super().__init__()
         ids, numbers, self._bag_names = (
@@ -71,7 +75,7 @@ class EmbeddingTable(nn.Module):
             owner: slice(start, start + sizes[owner]) for owner, start in zip(sizes, starts, strict=True)
         }
         self.starts = [self.owner_rows[owner].start for owner in self.owners.values()]
-        self.register_buffer("weight", table_memory(rows + extra_rows, dim, init_std))
+        self._allocate(rows + extra_rows, dim, init_std, shard)
 
         id_columns, number_columns = ([fields.layout[name][1] for name in names] for names in (ids, numbers))
         # The features come before the crosses, so the columns are usually adjacent, and a slice copies nothing.
@@ -84,6 +88,15 @@ class EmbeddingTable(nn.Module):
         self.register_buffer(
             "offsets", torch.tensor(self.starts[: self._scalars], dtype=torch.int32), persistent=False
         )
+
+    def _allocate(self, rows: int, dim: int, init_std: float, shard: Shard) -> None:
+        self.row_count = rows
+        self.shard = shard.for_table(rows, dim)
+        self.register_buffer("weight", table_memory(rows, dim, init_std, self.shard))
+
+    def local_rows(self, rows: slice) -> torch.Tensor:
+        """Returns the part of a run of the table's rows that this rank holds, not copied."""
+        return self.weight[self.shard.local(rows)]
 
     @property
     def row_ranges(self) -> list[slice]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from clickcross.train import models
 from clickcross.train.backends.base import plain_lookup
 from clickcross.train.data.batch import Features
 from clickcross.train.data.fields import Fields
+from clickcross.train.distributed.sharding import WHOLE, Shard
 from clickcross.train.layers import freeze_layers
 from clickcross.train.nn.attention import SequenceAttention, attended_lists
 from clickcross.train.nn.dense_inputs import DenseInputs, packed_fields
@@ -21,7 +22,7 @@ from clickcross.train.nn.embedding import Embedded, EmbeddingTable
 from clickcross.train.nn.ensemble import Ensemble, call_model
 from clickcross.train.nn.heads import ModelWithHeads
 from clickcross.train.nn.labels import FurtherLabels
-from clickcross.train.nn.memory import table_bytes
+from clickcross.train.nn.memory import rank_bytes, table_bytes
 from clickcross.train.nn.model_loader import build_model, model_class, model_options
 from clickcross.train.nn.pair_weights import PairWeights
 from clickcross.train.nn.projection import build_table
@@ -103,18 +104,23 @@ class EmbeddingLayout(NamedTuple):
         return list(dict.fromkeys(fields.shared.get(name, name) for name in self.deep))
 
 
-def bytes_by_field(fields: Fields, settings: ModelSettings) -> Counter[str]:
-    """Returns the memory that each field takes in the tables."""
+def bytes_by_field(fields: Fields, settings: ModelSettings, ranks: int = 1) -> Counter[str]:
+    """Returns the memory that each field takes in the tables of one rank among this many."""
     plan = EmbeddingLayout.of(fields, settings)
-    needs = Counter[str]()
-    for name in [*plan.wide, *plan.label_wide * len(fields.labels)]:
-        needs[name] += table_bytes(fields.sizes[name], 1)
-    for name in plan.deep_owners(fields):
-        needs[name] += table_bytes(fields.sizes[name], plan.members * plan.embedding_width)
+
+    def sizes_of(names: Iterable[str]) -> dict[str, int]:
+        return {name: fields.sizes[name] for name in names}
+
+    tables = [
+        (sizes_of(plan.wide), 1),
+        (sizes_of(plan.deep_owners(fields)), plan.members * plan.embedding_width),
+        *[(sizes_of(plan.label_wide), 1)] * len(fields.labels),
+        *[({"the pairs": plan.pair_buckets}, 1)] * (1 + len(fields.labels)),
+    ]
+    needs = sum((rank_bytes(sizes, dim, ranks) for sizes, dim in tables), Counter[str]())
+    # Every rank holds all the pretrained vectors.
     for name, dim in fields.pretrained.items():
         needs[name] += table_bytes(fields.sizes[name], dim)
-    if plan.pair_buckets:
-        needs["the pairs"] += (1 + len(fields.labels)) * table_bytes(plan.pair_buckets, 1)
     return needs
 
 
@@ -132,13 +138,14 @@ class Network(nn.Module):
         is_static: Whether a step depends on its batch's shape alone, and padding cannot change its result.
     """
 
-    def __init__(self, fields: Fields, settings: ModelSettings) -> None:
+    def __init__(self, fields: Fields, settings: ModelSettings, shard: Shard = WHOLE) -> None:
+        """Of each large table, it holds only the rows of `shard`."""
         super().__init__()
         plan = EmbeddingLayout.of(fields, settings)
         init_std = model_class(settings.name).embedding_defaults.init_std
         self.vectors = VectorInputs(fields)
         # An id has a linear weight of its own, even where its vector is frozen.
-        self.wide = build_table(self.vectors, (), fields, plan.wide, 1)
+        self.wide = build_table(self.vectors, (), fields, plan.wide, 1, shard=shard)
         self.deep = build_table(
             self.vectors,
             fields.frozen,
@@ -148,17 +155,18 @@ class Network(nn.Module):
             init_std,
             fields.shared,
             plan.unpooled,
+            shard=shard,
         )
         self.deep.attention.extend(
             SequenceAttention(fields, lists, plan.embedding_width, plan.members) for lists in plan.attended
         )
         self.attended = [name for lists in plan.attended for name in lists]
-        self.pairs = PairWeights(fields, plan.paired, plan.pair_buckets) if plan.pair_buckets else None
+        self.pairs = PairWeights(fields, plan.paired, plan.pair_buckets, shard) if plan.pair_buckets else None
         self.bias = nn.Parameter(torch.zeros(()))
         self.dense = DenseInputs(fields, plan.dense, plan.ranked)
         dense_fields = packed_fields(len(self.dense.names), plan.embedding_width)
         members = [build_model(settings, self.deep.pooled_names, dense_fields) for _ in range(plan.members)]
-        linear_parts = [self._label_tables(fields, plan) for _ in fields.labels]
+        linear_parts = [self._label_tables(fields, plan, shard) for _ in fields.labels]
         self.labels = FurtherLabels(fields, linear_parts, settings.heads == "esmm") if fields.labels else None
         self.members = plan.members
         self.embedding_width = plan.embedding_width
@@ -172,14 +180,14 @@ class Network(nn.Module):
         is_built_in = settings.name in models.NAMES
         self.is_static = is_built_in and not plan.unpooled and (not self.pairs or self.pairs.has_static_shape)
 
-    def _label_tables(self, fields: Fields, plan: EmbeddingLayout) -> dict[str, EmbeddingTable]:
+    def _label_tables(self, fields: Fields, plan: EmbeddingLayout, shard: Shard) -> dict[str, EmbeddingTable]:
         """Returns the tables of one further label's linear part."""
-        tables = (
-            {"wide": build_table(self.vectors, (), fields, plan.label_wide, 1)} if plan.label_wide else {}
-        )
-        return (
-            tables | {"pairs": PairWeights(fields, plan.paired, plan.pair_buckets)} if self.pairs else tables
-        )
+        tables = {}
+        if plan.label_wide:
+            tables["wide"] = build_table(self.vectors, (), fields, plan.label_wide, 1, shard=shard)
+        if self.pairs:
+            tables["pairs"] = PairWeights(fields, plan.paired, plan.pair_buckets, shard)
+        return tables
 
     @property
     def tables(self) -> dict[str, EmbeddingTable]:
@@ -223,7 +231,7 @@ class Network(nn.Module):
 
         `embedded` has what each of `all_tables` returned from `embed`. By default they are looked up.
         """
-        assert self.labels
+        assert self.labels is not None
         embedded = embedded or _look_up(self.all_tables, features)
         heads = self._model_logits(embedded.get("deep"), features, None, all_labels=True)
         return self.labels.conditional_logits(heads, self.bias, embedded)
@@ -280,10 +288,15 @@ class Network(nn.Module):
 
     def digest(self) -> str:
         """Returns a hash of every weight's bits."""
-        digest = hashlib.sha256()
-        for tensor in self.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy().data)
-        return digest.hexdigest()[:16]
+        return digest_of(self.state_dict().values())
+
+
+def digest_of(tensors: Iterable[torch.Tensor]) -> str:
+    """Returns a hash of the tensors' bits, one after another. A tensor's consecutive chunks give the same."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def _look_up(tables: Mapping[str, EmbeddingTable], features: Features) -> dict[str, Embedded]:

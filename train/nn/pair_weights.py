@@ -8,8 +8,8 @@ import torch
 from clickcross.train.backends import backend_for
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
+from clickcross.train.distributed.sharding import WHOLE, Shard
 from clickcross.train.layers import Jagged
-from clickcross.train.nn.allocation import table_memory
 from clickcross.train.nn.embedding import EmbeddingTable
 
 
@@ -24,9 +24,9 @@ class PairWeights(EmbeddingTable):
     # [2, pairs]: the pairs among the fields with one value.
     scalar_pairs: torch.Tensor
 
-    def __init__(self, fields: Fields, chosen: Collection[str], buckets: int) -> None:
+    def __init__(self, fields: Fields, chosen: Collection[str], buckets: int, shard: Shard = WHOLE) -> None:
         super().__init__(fields, chosen, dim=0)
-        self.weight = table_memory(buckets, 1)
+        self._allocate(buckets, 1, 0, shard)
         self.pair_count = len(self.names) * (len(self.names) - 1) // 2
         # The items of two bags make as many pairs as the longest list has items.
         self.has_static_shape = len(self._bag_names) < 2
@@ -39,7 +39,7 @@ class PairWeights(EmbeddingTable):
     def rows_of(self, features: Features) -> torch.Tensor:
         scalars, *items = self._split(self.hashes.index_select(0, super().rows_of(features)), features)
         bags = list(zip(self._bags(features), items, strict=True))
-        buckets = len(self.weight)
+        buckets = self.row_count
         # Field by field, whole columns are copied at a time.
         by_field = scalars.T.contiguous()
         left, right = self.scalar_pairs[0], self.scalar_pairs[1]

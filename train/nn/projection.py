@@ -13,12 +13,13 @@ import torch
 from clickcross.train.backends import backend_for
 from clickcross.train.data.batch import Features
 from clickcross.train.data.fields import Fields
+from clickcross.train.distributed.sharding import WHOLE, Shard
 from clickcross.train.nn.embedding import Embedded, EmbeddingTable
 from clickcross.train.nn.vector_inputs import PretrainedVectors, VectorInputs
 from clickcross.train.tensor_files import scratch_copy
 
 # Pretrained vectors are projected in parts of this many numbers.
-PART_NUMBERS = 1 << 22
+PART_NUMBERS = 1 << 20
 
 
 class ProjectingTable(EmbeddingTable):
@@ -46,6 +47,7 @@ class ProjectingTable(EmbeddingTable):
         init_std: float = 0,
         shared: Mapping[str, str] | None = None,
         *options: Any,
+        shard: Shard = WHOLE,
     ) -> None:
         """The arguments from `fields` on are those of `EmbeddingTable`."""
         vector_names = [name for name in fields.dims if name in chosen]
@@ -55,14 +57,16 @@ class ProjectingTable(EmbeddingTable):
         files = {owner: file for owner, file in files.items() if file in fields.pretrained}
         sizes = {name: fields.sizes[name] for name in vector_names}
         sizes |= {owner: fields.pretrained[file] for owner, file in files.items()}
-        super().__init__(fields, chosen, dim, init_std, shared, *options, extra_rows=sum(sizes.values()))
+        super().__init__(
+            fields, chosen, dim, init_std, shared, *options, extra_rows=sum(sizes.values()), shard=shard
+        )
 
-        first = len(self.weight) - sum(sizes.values())
+        first = self.row_count - sum(sizes.values())
         starts = accumulate(sizes.values(), initial=first)
         self.matrix_rows = {
             name: slice(start, start + sizes[name]) for name, start in zip(sizes, starts, strict=False)
         }
-        self.register_buffer("matrix_indices", torch.arange(first, len(self.weight)).int(), persistent=False)
+        self.register_buffer("matrix_indices", torch.arange(first, self.row_count).int(), persistent=False)
         self._matrix_sizes = list(sizes.values())
         self._vector_names = vector_names
         self._files = files
@@ -118,7 +122,8 @@ class ProjectingTable(EmbeddingTable):
     def clear_pretrained_rows(self) -> None:
         """Zeroes the own rows of the ids that have a vector, so that one which training never sees has only that."""
         for owner in self._files:
-            self.weight[self.owner_rows[owner]][self._pretrained(owner).has_vector] = 0
+            rows = self.owner_rows[owner]
+            self.local_rows(rows)[self._pretrained(owner).has_vector[self.shard.within(rows.start)]] = 0
 
     def _pretrained(self, owner: str) -> PretrainedVectors:
         return self._inputs[0].pretrained[self._files[owner]]
@@ -143,7 +148,7 @@ class ProjectingTable(EmbeddingTable):
         if owner in self._frozen_owners:
             own = own * ~pretrained.has_vector.index_select(0, ids)[:, None]
         # Ids repeat, in lists above all. A GPU's graph and an export need shapes that do not depend on the ids.
-        if ids.is_cpu and not torch.compiler.is_exporting():
+        if ids.is_cpu and not torch.compiler.is_compiling():
             distinct, positions = ids.unique(return_inverse=True)
             return own + (pretrained(distinct) @ matrix).index_select(0, positions)
         return own + pretrained(ids) @ matrix
@@ -167,8 +172,9 @@ def build_table(
     fields: Fields,
     chosen: Collection[str],
     *options: Any,
+    shard: Shard = WHOLE,
 ) -> EmbeddingTable:
     """Returns a `ProjectingTable` if any of the chosen fields has vectors, and otherwise a plain table."""
     if any(name in fields.dims or fields.shared.get(name, name) in fields.pretrained for name in chosen):
-        return ProjectingTable(inputs, frozen_fields, fields, chosen, *options)
-    return EmbeddingTable(fields, chosen, *options)
+        return ProjectingTable(inputs, frozen_fields, fields, chosen, *options, shard=shard)
+    return EmbeddingTable(fields, chosen, *options, shard=shard)

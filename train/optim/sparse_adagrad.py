@@ -1,4 +1,4 @@
-"""The optimizer of an embedding table. A step touches, and ranks exchange, only the rows in the batch."""
+"""The optimizer of an embedding table. A step touches only the rows in the batch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 
 INITIAL_SQUARES = 1.0
+# The stored tensors that have an entry for each row of a table.
+ROW_STATE = ("weight", "squares", "touched_at")
 
 
 class AdagradSettings(NamedTuple):
@@ -60,17 +62,6 @@ class RowAdagrad:
     def add(self, rows: torch.Tensor, grads: torch.Tensor) -> None:
         """Adds gradients for the next step. A row may repeat."""
         self._pending.append((rows, grads))
-
-    def pop_packed(self) -> torch.Tensor:
-        """Removes the pending rows and gradients, and returns their bits in one int32 tensor, for other ranks."""
-        rows, grads = self._pop_pending()
-        return torch.cat([rows.int(), grads.view(torch.int32).view(-1)])
-
-    def add_packed(self, packed: torch.Tensor) -> None:
-        """Adds the gradients that some rank's `pop_packed` returned."""
-        width = self.weight.shape[1]
-        count = len(packed) // (1 + width)
-        self.add(packed[:count], packed[count:].view(torch.float32).view(count, width))
 
     def _pop_pending(self) -> tuple[torch.Tensor, torch.Tensor]:
         pending = self._pending

@@ -16,7 +16,6 @@ from clickcross import jobs
 from clickcross.etl.readers.base import explain_read_errors
 from clickcross.etl.spark.tasks import run_tasks
 from clickcross.jobs import ClickcrossError, InputError, Scorer
-from clickcross.train.engine import checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -160,12 +159,6 @@ def test_a_damaged_file_is_named_with_a_remedy_that_works(project, cli, pattern,
     if remedy == "Delete the folder":
         shutil.rmtree(project.warehouse / pattern.partition("/")[0])
         assert jobs.run(project.config).promoted
-
-
-def test_a_damaged_checkpoint_is_discarded(tmp_path):
-    checkpoint.save(tmp_path, checkpoint.Position(layout="same"), {}, {})
-    truncate(tmp_path / checkpoint.CHECKPOINT_FILE)
-    assert checkpoint.load(tmp_path, "same") is None
 
 
 def test_all_that_a_run_commits_is_flushed(project, monkeypatch):

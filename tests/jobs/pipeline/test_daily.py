@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from deltalake import DeltaTable
 from safetensors.numpy import load_file
 from support import CONFIG, Project, clickcross, day, logs_of
@@ -17,6 +18,7 @@ from clickcross import jobs
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.jobs import InputError, NeedsAttention, Scorer
 from clickcross.serving.bundle import Manifest
+from clickcross.train.distributed.sharded_state import StateSharding
 from clickcross.train.engine.warm_start import WarmStart
 
 pytestmark = pytest.mark.slow
@@ -135,7 +137,9 @@ def test_rows_are_carried_over_by_value_and_new_values_start_from_the_tail(proje
     jobs.ingest(project.config)
     old = Encoding.load(old_path)
     new = Encoding.load(project.warehouse / f"vocabulary/encoding={jobs.features(project.config).encoding}")
-    state = WarmStart.between(old_path, new).state_for({"wide": new.spec.fields})
+    size = sum(new.sizes.values())
+    state = {"wide.weight": torch.empty(size, 1), "wide.squares": torch.empty(size)}
+    WarmStart.between(old_path, new).copy_into(state, {"wide": new.spec.fields}, StateSharding())
     stored = load_file(old_path / "weights.safetensors") | load_file(old_path / "optimizer.safetensors")
 
     def rows(encoding, ad):

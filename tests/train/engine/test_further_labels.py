@@ -186,6 +186,7 @@ def test_a_warm_start_moves_every_labels_rows_by_value(tmp_path):
     sources = {name: np.arange(size)[::-1] for name, size in FIELDS.sizes.items()}
     warm_start = WarmStart(tmp_path, FIELDS.sizes, sources, {name: ids < 0 for name, ids in sources.items()})
     network = Network(FIELDS, job.model).eval()
-    Trainer(network, OptimizerSettings.of(job.settings)).restore(warm_start.state_for(network.table_fields))
+    trainer = Trainer(network, OptimizerSettings.of(job.settings))
+    warm_start.copy_into(trainer.state(), network.table_fields, trainer.sharding)
     after = network.label_probabilities(TOMORROW._replace(ids=7 - TOMORROW.ids).features)
     np.testing.assert_allclose(after.detach(), before, atol=1e-6)

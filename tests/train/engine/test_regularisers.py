@@ -9,7 +9,8 @@ from clickcross.serving.explanation import contributions
 from clickcross.serving.onnx_export import write_onnx
 from clickcross.train.data.batch import Features
 from clickcross.train.data.fields import Fields
-from clickcross.train.engine import checkpoint, early_stopping
+from clickcross.train.engine import early_stopping
+from clickcross.train.engine.checkpoint import Checkpoints
 from clickcross.train.nn.dense_inputs import DenseInputs
 from clickcross.train.nn.network import EmbeddingLayout
 from clickcross.train.settings import ModelSettings
@@ -104,14 +105,14 @@ def test_it_exports_and_is_explained(result, tmp_path):
 
 @pytest.mark.parametrize("part", ["train", "cooldown", "validation", "holdout", "everything"])
 def test_a_run_that_resumes_in_any_part_ends_with_the_same_weights(result, tmp_path, monkeypatch, part):
-    save = checkpoint.save
+    save = Checkpoints.save
 
-    def save_and_die(folder, position, *states):
+    def save_and_die(self, position, *states):
         if position.part == part:
-            save(folder, position, *states)
+            save(self, position, *states)
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(checkpoint, "save", save_and_die)
+    monkeypatch.setattr(Checkpoints, "save", save_and_die)
     with pytest.raises(KeyboardInterrupt):
         trained(tmp_path, checkpoint_every="0s")
     outcome, _ = trained(tmp_path)

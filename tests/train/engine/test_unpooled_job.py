@@ -14,6 +14,7 @@ from clickcross.serving.onnx_export import write_onnx
 from clickcross.train.data.fields import Fields
 from clickcross.train.data.selection import Selection
 from clickcross.train.distributed.collectives import ProcessGroup
+from clickcross.train.distributed.sharded_state import StateSharding
 from clickcross.train.engine.job import TrainJob
 from clickcross.train.engine.outcome import WEIGHTS_FILE
 from clickcross.train.engine.warm_start import WarmStart
@@ -85,7 +86,8 @@ def test_a_warm_start_moves_the_shared_rows_once(job, outcome):
     sources = {name: np.arange(size)[::-1] for name, size in FIELDS.sizes.items()}
     warm_start = WarmStart(job.out, FIELDS.sizes, sources, {name: ids < 0 for name, ids in sources.items()})
     slots, items = load_tensors(job.out / WEIGHTS_FILE)["deep.weight"].split([3, ITEMS])
-    state = warm_start.state_for(Network(FIELDS, job.model).table_fields)
+    network = Network(FIELDS, job.model)
+    warm_start.copy_into(state := network.state_dict(), network.table_fields, StateSharding())
     assert state["deep.weight"].equal(torch.cat([slots.flip(0), items.flip(0)]))
 
 

@@ -1,6 +1,7 @@
 """The CPU back end: Numba kernels for the tables and for inference, oneDNN for training, and a tuned allocator."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -33,11 +34,27 @@ class CpuBackend(DeviceBackend):
     def table_optimizer(
         self, weight: torch.Tensor, settings: AdagradSettings, starts: Sequence[int]
     ) -> RowAdagrad:
-        if not find_spec("numba"):
+        if not _has_numba():
             return super().table_optimizer(weight, settings, starts)
         from clickcross.train.backends.cpu.adagrad import NumbaRowAdagrad
 
         return NumbaRowAdagrad(weight, settings, starts)
+
+    def distinct_rows(
+        self, rows: torch.Tensor, size: int, ranks: int
+    ) -> tuple[torch.Tensor, torch.Tensor, list[int]]:
+        if not _has_numba():
+            return super().distinct_rows(rows, size, ranks)
+        from clickcross.train.backends.cpu import exchange
+
+        return exchange.distinct_rows(rows, size, ranks)
+
+    def add_to_rows(self, sums: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
+        if not _has_numba():
+            return super().add_to_rows(sums, rows, values)
+        from clickcross.train.backends.cpu import exchange
+
+        return exchange.add_to_rows(sums, rows, values)
 
     def prepare_for_training(self) -> None:
         memory.keep_freed_memory()
@@ -67,3 +84,8 @@ class CpuBackend(DeviceBackend):
     def table_zeros(self, *shape: int) -> torch.Tensor:
         """Returns the memory for a table. Networks are built on the CPU, whatever device they then move to."""
         return memory.aligned_zeros(*shape)
+
+
+@cache
+def _has_numba() -> bool:
+    return find_spec("numba") is not None

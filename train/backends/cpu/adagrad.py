@@ -70,20 +70,6 @@ class NumbaRowAdagrad(RowAdagrad):
             self._reserve(len(self.weight))
             threaded(kernels.sweep, len(self._counts))(self._dense_sums, self._rows, self._sums, self._counts)
 
-    def _pop_pending(self) -> tuple[torch.Tensor, torch.Tensor]:
-        self._sweep_dense_sums()
-        rows = [self._rows[shard, :count] for shard, count in enumerate(self._counts)]
-        sums = [self._sums[shard, :count] for shard, count in enumerate(self._counts)]
-        pending = (
-            torch.from_numpy(np.concatenate(rows).view(np.int32)),
-            torch.from_numpy(np.concatenate(sums)),
-        )
-        for shard_rows, shard_sums in zip(rows, sums, strict=True):
-            self._state["slot"][shard_rows] = -1
-            shard_sums[:] = 0
-        self._counts[:] = 0
-        return pending
-
     def _reserve(self, more: int) -> None:
         """Makes room in every shard for this many more rows."""
         shards, capacity, width = self._sums.shape
@@ -105,13 +91,18 @@ class NumbaRowAdagrad(RowAdagrad):
 def gather_rows(weight: torch.Tensor, rows: torch.Tensor, threads: int = 1) -> torch.Tensor:
     """Returns these rows of a table. With one thread it avoids Numba's pool, so a server's threads may all call it."""
     table = weight.numpy()
-    indices = _unsigned(rows)
-    # The kernels check no bounds.
-    if indices.max(initial=0) >= len(table):
-        raise IndexError(f"An id leads outside its table of {len(table):,} rows.")
+    indices = checked_rows(rows, len(table))
     vectors = np.empty((len(indices), table.shape[1]), np.float32)
     threaded(kernels.gather, threads)(table, indices, vectors, threads)
     return torch.from_numpy(vectors)
+
+
+def checked_rows(rows: torch.Tensor, size: int) -> np.ndarray:
+    """Returns row numbers for the kernels, which check no bounds. Raises `IndexError` for one outside the table."""
+    indices = _unsigned(rows)
+    if len(indices) and indices.max() >= size:
+        raise IndexError(f"An id leads outside its table of {size:,} rows.")
+    return indices
 
 
 def _threads_for(numbers: int) -> int:
