@@ -1,4 +1,4 @@
-"""Shortens the start of a process that only serves."""
+"""Shortens the start of a command or a server."""
 
 import gc
 import sys
@@ -15,20 +15,27 @@ class _NoPandas:
             raise ModuleNotFoundError(name=name)
 
 
-@contextmanager
-def quick_imports() -> Iterator[None]:
-    """Wraps a server's imports, which make no garbage and need no pandas.
+def skip_pandas() -> None:
+    """Keeps Arrow from importing pandas, in a process that passes it no data frames.
 
-    Arrow looks for pandas once, at its first array, and imports it if it can. After this block it takes no
+    Arrow looks for pandas once, at its first array, and imports it if it can. After this call it takes no
     pandas objects, unless pandas was imported before.
     """
-    gc.disable()
     sys.meta_path.insert(0, hook := _NoPandas())
     try:
         import pyarrow as pa
 
         pa.array([None], from_pandas=True)
-        yield
     finally:
         sys.meta_path.remove(hook)
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Wraps a server's imports, which make no garbage and need no pandas."""
+    gc.disable()
+    try:
+        skip_pandas()
+        yield
+    finally:
         gc.enable()

@@ -1,8 +1,9 @@
-"""How idle threads wait, and prefetching the items of an iterator on a thread."""
+"""How idle threads wait, and reading ahead or writing behind on a thread."""
 
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 # About 50 microseconds, which is what waking a sleeping thread takes. GNU OpenMP's own default is 300,000.
 SPIN_COUNT = 2000
@@ -25,3 +26,21 @@ def prefetched[Item](items: Iterator[Item]) -> Iterator[Item]:
         while (item := future.result()) is not None:
             future = thread.submit(next, items, None)
             yield item
+
+
+@contextmanager
+def write_behind[Item](write: Callable[[Item], object]) -> Iterator[Callable[[Item], None]]:
+    """Yields a `write` that runs on a thread, one item at a time. An error is raised at the next call, or the end."""
+    pending: list[Future[object]] = []
+
+    def wait() -> None:
+        if pending:
+            pending.pop().result()
+
+    def submit(item: Item) -> None:
+        wait()
+        pending.append(thread.submit(write, item))
+
+    with ThreadPoolExecutor(1) as thread:
+        yield submit
+        wait()

@@ -1,6 +1,7 @@
 """Sums a cross's cells over some days, and computes their lift, reversals and hash collisions."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -264,8 +265,11 @@ class CrossReader:
                     warehouse, events, DayChecks(warehouse, events), self._fitted.spec
                 ).files(self._folder, days, only=needed)
         stored = events.stored_columns([column for member in members for column in spec.columns_of(member)])
-        with connect(self._config.source.timezone) as engine:
-            row_filter = RowFilter(engine, warehouse, self.spec, where) if where else None
+        with ExitStack() as stack:
+            row_filter = None
+            if where:
+                engine = stack.enter_context(connect(self._config.source.timezone))
+                row_filter = RowFilter(engine, warehouse, self.spec, where)
             for day, groups in events.row_groups(days).items():
                 keep = partial(row_filter.mask, day) if row_filter else None
                 labels = events.labels(spec, day)

@@ -1,5 +1,6 @@
 """The `clickcross` program, assembled from the command modules."""
 
+import atexit
 import gc
 from importlib import metadata
 from typing import Annotated
@@ -33,4 +34,6 @@ def main() -> None:
     """Runs the command in `sys.argv`, and exits with its status."""
     # At the default threshold, garbage collection takes a fifth of the time of the imports.
     gc.set_threshold(50_000)
+    # Python's last collection would visit every object of the libraries, for up to a second.
+    atexit.register(gc.freeze)
     app(prog_name="clickcross")

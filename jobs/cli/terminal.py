@@ -9,6 +9,7 @@ from typing import Any
 
 from clickcross.common import progress
 from clickcross.common.errors import ClickcrossError, needing_full_install
+from clickcross.common.startup import skip_pandas
 from clickcross.jobs.formatting import as_json_data
 from clickcross.train.distributed.rank_env import joined_ranks
 
@@ -18,6 +19,7 @@ def execute[Result](
 ) -> Result:
     """Runs a command's work, prints its result as text or JSON, and returns it."""
     with exit_on_error(as_json), progress_on_stderr():
+        skip_pandas()
         result: Any = work()
     if _is_rank_zero():
         print(json.dumps(as_json_data(result), default=str, indent=2) if as_json else format_result(result))

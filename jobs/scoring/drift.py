@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from clickcross.common import progress
 from clickcross.common.errors import InputError
+from clickcross.common.threads import prefetched
 from clickcross.jobs.config.schema import ConfigLike
 from clickcross.jobs.scoring.file_drift import FileDrift
 from clickcross.jobs.scoring.inputs import raise_on_malformed, with_absent_columns
@@ -71,7 +72,7 @@ def drift(
             results = rows.query_results(sql)
             for log in rows.logs if results is None else chain.from_iterable(results):
                 completed = with_absent_columns(log, preparer)
-                for batch, _ in completed.numbered(raise_on_malformed(log.path)):
+                for batch, _ in prefetched(completed.numbered(raise_on_malformed(log.path))):
                     for _ in preparer.checked(file_drift.raw_rows(completed, batch), problems):
                         progress.report("Reading", problems.rows, 0)
         progress.report("Reading", 1, 1)

@@ -19,6 +19,7 @@ from clickcross.common.columns import match_column
 from clickcross.common.errors import InputError
 from clickcross.common.labels import CLICK
 from clickcross.common.row_order import time_of
+from clickcross.common.threads import prefetched
 from clickcross.etl.ingest.load.event_parser import BAD_WEIGHT, MAX_WEIGHT
 from clickcross.etl.readers.base import LogFile
 from clickcross.features.encoding.labels import label_columns, read_labels
@@ -198,7 +199,7 @@ class _LabelledFiles:
         spec = self._scorer.encoding.spec
         further = [name for name in label_columns(spec.labels).values() if match_column(name, log.columns)]
         log = with_absent_columns(log, self._scorer)
-        for batch, _ in log.numbered(raise_on_malformed(log.path)):
+        for batch, _ in prefetched(log.numbered(raise_on_malformed(log.path))):
             labels = read_clicks(self._texts(batch, label))
             weights = parse_numbers(self._texts(batch, weight))[0] if weight else np.ones(len(batch))
             is_good = self._check(labels >= 0, NOT_BINARY, batch, label)

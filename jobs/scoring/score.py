@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from clickcross.common import progress
 from clickcross.common.paths import parse_path
+from clickcross.common.threads import prefetched, write_behind
 from clickcross.etl.readers.base import LogFile
 from clickcross.jobs.config.schema import ConfigLike
 from clickcross.jobs.scoring.file_drift import FileDrift
@@ -97,7 +98,7 @@ def score(
             scored_files = map(file_scorer.score_directly, rows.logs)
         for name in scorer.outputs:
             schema = schema.append(pa.field(name, pa.float32()))
-        with writer(schema) as write:
+        with writer(schema) as write_now, write_behind(write_now) as write:
             for batch, scores in chain.from_iterable(scored_files):
                 columns = [pa.array(column, from_pandas=True) for column in scores.T]
                 write(pa.record_batch([*cast_to_schema(batch, rows.schema).columns, *columns], schema=schema))
@@ -117,7 +118,7 @@ class _FileScorer:
     def score_directly(self, log: LogFile) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         """Yields each batch of a file with its scores [rows, labels]."""
         completed = with_absent_columns(log, self._scorer)
-        for batch in completed.batches(raise_on_malformed(log.path)):
+        for batch in prefetched(completed.batches(raise_on_malformed(log.path))):
             yield batch, self._scores(completed, batch)
 
     def score_query_result(

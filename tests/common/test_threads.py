@@ -1,4 +1,4 @@
-"""How the threads of torch and Numba wait."""
+"""How the threads of torch and Numba wait, and writing on a thread."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from clickcross.common.threads import SPIN_COUNT, shorten_spinning
+from clickcross.common.threads import SPIN_COUNT, shorten_spinning, write_behind
 
 
 @pytest.mark.parametrize("chosen", [{"OMP_WAIT_POLICY": "ACTIVE"}, {"GOMP_SPINCOUNT": "7"}])
@@ -27,3 +27,18 @@ def test_openmp_has_the_short_spin_once_the_api_has_imported_torch():
         text=True,
     )
     assert f"GOMP_SPINCOUNT = '{SPIN_COUNT}'" in shown
+
+
+def test_every_item_is_written_in_order_by_the_end():
+    written = []
+    with write_behind(written.append) as write:
+        for item in range(100):
+            write(item)
+    assert written == list(range(100))
+
+
+@pytest.mark.parametrize("divisors", [[0, 1], [1, 0]])
+def test_a_failed_write_is_raised_even_if_it_is_the_last(divisors):
+    with pytest.raises(ZeroDivisionError), write_behind(lambda divisor: 1 / divisor) as write:
+        for divisor in divisors:
+            write(divisor)

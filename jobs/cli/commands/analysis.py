@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from clickcross import jobs
+from clickcross.common.startup import skip_pandas
 from clickcross.jobs.cli.options import (
     DEFAULT_CONFIG,
     ConfigFile,
@@ -92,6 +93,7 @@ def sql(
     as_json: Json = False,
 ) -> None:
     """Query the warehouse's tables with DuckDB."""
+    skip_pandas()
     from clickcross.common.paths import parse_path
     from clickcross.jobs.analysis.sql_output import file_format, write_file, write_rows
 
