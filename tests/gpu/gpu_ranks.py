@@ -5,7 +5,14 @@ from datetime import timedelta
 
 import torch
 
+from clickcross.train.distributed import sharding
 from clickcross.train.distributed.collectives import HorovodProcessGroup, TorchProcessGroup
+
+
+def with_embeddings_sharded(job, group, device):
+    """The linear weights of the tests' few ids stay replicated."""
+    sharding.MAX_REPLICATED_BYTES = 4 * sum(job.fields.sizes.values())
+    return job(group, device)
 
 
 def sharing_one_gpu(job, group, _):
@@ -16,4 +23,4 @@ def sharing_one_gpu(job, group, _):
     if not isinstance(group, HorovodProcessGroup):
         group.close()
         group = TorchProcessGroup(device, timedelta(minutes=1), job.out / "store")
-    return job(group, device)
+    return with_embeddings_sharded(job, group, device)

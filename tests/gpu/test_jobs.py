@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from gpu_ranks import sharing_one_gpu
+from gpu_ranks import sharing_one_gpu, with_embeddings_sharded
 
 from benchmarks import gpu as benchmark
 from benchmarks.encoded_logs import encoded_job
@@ -149,7 +149,9 @@ def test_two_ranks_train_over_nccl(backend, job_with, on_cpu):
         pytest.skip("Horovod is not built")
     job = job_with(batch_size=2048)
     if torch.cuda.device_count() > 1:
-        first, second = LocalLaunch.choose(2, backend, "cuda", PATIENT).run(job)
+        first, second = LocalLaunch.choose(2, backend, "cuda", PATIENT).run(
+            partial(with_embeddings_sharded, job)
+        )
         assert first.transport == f"{backend}/nccl"
     else:
         first, second = LocalLaunch.choose(2, backend, "cpu", PATIENT).run(partial(sharing_one_gpu, job))

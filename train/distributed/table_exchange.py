@@ -4,7 +4,7 @@ A step makes three all-to-alls, however many tables and micro-batches it has: id
 runs beside the all-reduce of the dense gradients, which takes those of the replicated tables along.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -111,7 +111,7 @@ class DistributedExchange(TableExchange):
         while self._sharded and self._group.any(False):
             self.fetch([])
 
-    def _send_ids(self, requests: Sequence[Sequence[torch.Tensor]]) -> list[Collection[torch.Tensor]]:
+    def _send_ids(self, requests: Sequence[Sequence[torch.Tensor]]) -> list[Sequence[torch.Tensor]]:
         """Sends ids [table][owner], and returns those that came: [table][rank]. Their counts go in front."""
         by_owner = list(zip(*requests, strict=True))
         counts = requests[0][0].new_tensor([list(map(len, ids)) for ids in by_owner])
@@ -164,7 +164,7 @@ class _ShardedTable:
         self._sums = self.vectors.new_zeros(len(distinct), self.width)
         return slots.split(list(map(len, lookups))) if lookups else [], distinct.split(counts)
 
-    def answer(self, requests: Collection[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def answer(self, requests: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """Returns, flat, the rows of this rank's shard that each rank asked for."""
         self._answered = torch.cat(list(requests))
         self.answered_numbers = [len(rows) * self.width for rows in requests]

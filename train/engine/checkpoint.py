@@ -33,8 +33,9 @@ BEST = "best/"
 HEADER = "checkpoint/header"
 # A checkpoint of another format is ignored.
 FORMAT = 3
-# Rank 0 looks for the other ranks' shards after the first of these many seconds, and then ever less often.
-POLL_SECONDS = (0.01, 2.0)
+# Rank 0 looks for the other ranks' shards ever less often, since each look is a request on S3.
+FIRST_POLL_SECONDS = 0.005
+LONGEST_POLL_SECONDS = 2.0
 
 
 class Position(BaseModel):
@@ -96,12 +97,15 @@ class Checkpoints:
             self._storing.result()
 
     def is_due(self) -> bool:
-        """Returns, alike on all ranks, whether to save. None is due while a rank is still storing the last one."""
-        if self._storing and (self._storing.done() or not self._interval):
-            self._storing.result()
-            self._storing = None
+        """Returns, alike on all ranks, whether to save. None is due while a rank is still storing the last one.
+
+        With an interval of 0 it waits for that instead, in collectives, so that a rank's death is noticed.
+        """
+        while not self._interval and self._group.any(self._is_storing()):
+            time.sleep(FIRST_POLL_SECONDS)
+        is_storing = self._is_storing()
         is_early = self._group.rank == 0 and time.monotonic() - self._stored_at < self._interval
-        return not self._group.any(is_early or self._storing is not None)
+        return not self._group.any(is_storing or is_early)
 
     def save(self, position: Position, state: State, best_state: State) -> None:
         """Starts to store a checkpoint. The arguments may change as soon as it returns."""
@@ -154,6 +158,13 @@ class Checkpoints:
                         copy_rows(tensor, self._sharding.shard_of(name), part[prefix + name], shard)
         return header.position, best_state
 
+    def _is_storing(self) -> bool:
+        """Raises the error, such as a full disk, at which the last checkpoint ended."""
+        if self._storing and self._storing.done():
+            self._storing.result()
+            self._storing = None
+        return self._storing is not None
+
     def _open(self, layout: str) -> tuple[_Header, list[tuple[Shard, State]]] | None:
         """Maps the files that hold any of this rank's rows."""
         if not self._path.exists() or HEADER not in (replicated := map_tensors(self._path)):
@@ -181,14 +192,14 @@ class Checkpoints:
         """Raises `_ShardsMissing`, which discards the checkpoint, if the run fails or the time-out passes first."""
         folder = self._shard_path(header, 0).parent
         deadline = time.monotonic() + self._timeout
-        pause, longest_pause = POLL_SECONDS
+        pause = FIRST_POLL_SECONDS
         while header.shards and len(children(folder, "[0-9]*.safetensors")) < header.shards:
             if time.monotonic() > deadline:
                 log.warning("A checkpoint is skipped: not every rank stored its shard in %s.", folder)
                 raise _ShardsMissing
             if self._has_failed.wait(pause):
                 raise _ShardsMissing
-            pause = min(2 * pause, longest_pause)
+            pause = min(2 * pause, LONGEST_POLL_SECONDS)
 
     def _remove_shards_but(self, header: _Header) -> None:
         for folder in children(self._shards_folder):

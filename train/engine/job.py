@@ -309,7 +309,6 @@ class JobRunner:
         job = self._job
         position = self._position
         started = time.perf_counter()
-        sent_before = self._group.bytes_sent
         stream = self._stream(selection, job.stream_options, (job.settings.seed, epoch), position.groups)
         steps = count(1)
         rank_rows = 0
@@ -320,18 +319,19 @@ class JobRunner:
             torch.manual_seed(int(fingerprint(place)[:15], 16))
             done = np.linspace(position.groups, block.row_groups_done, len(block.batches), endpoint=False)
             rate_scales = np.interp(done, (0, len(selection.row_groups)), rates).tolist()
+            sent_before = self._group.bytes_sent
             self._trainer.learn(
                 block.batches,
                 epochs_per_step,
                 lambda: progress.report(title, next(steps), stream.steps),
                 rate_scales,
             )
+            self._bytes_sent += self._group.bytes_sent - sent_before
             rank_rows += block.rows
             position.groups = block.row_groups_done
             if self._checkpoints.is_due():
                 self._checkpoints.save(position, self._trainer.state(), self._best_state)
         self._steps += stream.steps
-        self._bytes_sent += self._group.bytes_sent - sent_before
         self._trainer.end_pass()
         total_rows = torch.tensor([rank_rows], device=self._trainer.device)
         self._group.all_reduce(total_rows)

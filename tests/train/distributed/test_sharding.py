@@ -29,7 +29,9 @@ def test_a_shard_starts_with_the_rows_of_one_draw(monkeypatch, rows, dim):
 
 
 @pytest.mark.parametrize("backend", [CPU, DeviceBackend()])
-@pytest.mark.parametrize(("count", "size", "ranks"), [(0, 9, 2), (1, 1, 4), (500, 40, 3), (500, 2**31 - 1, 7)])
+@pytest.mark.parametrize(
+    ("count", "size", "ranks"), [(0, 9, 2), (1, 1, 4), (500, 40, 3), (500, 2**31 - 1, 7)]
+)
 def test_distinct_rows_are_grouped_by_their_owners(backend, count, size, ranks):
     generator = torch.Generator().manual_seed(count)
     rows = (size ** torch.rand(count, generator=generator, dtype=torch.float64) - 1).int()

@@ -17,6 +17,7 @@ from clickcross.etl.spark.session import session
 from clickcross.jobs import InputError, Scorer
 from clickcross.train.engine import job
 from clickcross.train.models import NAMES
+from clickcross.train.nn import memory
 
 pytestmark = pytest.mark.slow
 
@@ -164,6 +165,7 @@ def test_a_backtest_scores_each_day_with_a_model_of_the_days_before(first_runs, 
         ),
     ],
 )
-def test_a_model_that_cannot_be_built_says_why(copy, overrides, cause):
+def test_a_model_that_cannot_be_built_says_why(copy, overrides, cause, monkeypatch):
+    monkeypatch.setattr(memory, "memory_bytes", lambda: 16 << 30)
     with pytest.raises(InputError, match=cause):
         jobs.train(jobs.load_config(copy.config, overrides), date=day(1))
