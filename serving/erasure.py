@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from clickcross.common.errors import DamagedFile, reading_stored
-from clickcross.common.paths import atomically, local_copy
+from clickcross.common.paths import atomically, children, local_copy, remove
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.serving.bundle import FORMAT, Manifest, checksums_of
 from clickcross.train.data.fields import Fields
@@ -28,6 +28,9 @@ def erase_values(bundle: Path, encoding: Encoding, ids: Mapping[str, np.ndarray]
     manifest = Manifest.load(bundle).model_copy(
         update={"format": FORMAT, "checksums": {}, "has_forgotten": True}
     )
+    # A killed erasure leaves copies that may still hold the values.
+    for draft in children(bundle, ".draft-*.safetensors"):
+        remove(draft)
     with _editing(bundle / OPTIMIZER_FILE) as state, _editing(bundle / WEIGHTS_FILE) as weights:
         network = network_with(Fields.of(encoding), manifest.model, weights)
         _erase_rows(network, state, ids)

@@ -117,7 +117,9 @@ def test_a_scorer_outlives_the_erasure_and_the_deletion_of_its_bundle(champion):
     scorer = Scorer(champion)
     before = scorer.predict(ROWS).tolist()
     assert str(champion / WEIGHTS_FILE) in [region.path for region in psutil.Process().memory_maps()]
+    left_by_a_kill = shutil.copy(champion / WEIGHTS_FILE, champion / f".draft-0-{WEIGHTS_FILE}")
     erase_values(champion, scorer.encoding, {"ad_id": np.arange(20)})
+    assert not left_by_a_kill.exists()
     erased = Scorer(champion)
     assert erased.predict(ROWS).tolist() != before
     assert erased.predictor.network.digest() == erased.manifest.outcome.weights
