@@ -98,6 +98,7 @@ def _adapted_classes() -> SimpleNamespace:
         setattr(sys.modules[module], class_name, type(class_name, (), {}))
     try:
         from petastorm import arrow_reader_worker, reader
+        from petastorm.workers_pool import EmptyResultError
         from petastorm.workers_pool.thread_pool import ThreadPool, WorkerTerminationRequested
     finally:
         for module in removed:
@@ -109,7 +110,18 @@ def _adapted_classes() -> SimpleNamespace:
     # The worker opens each file once more, and never uses the handle.
     arrow_reader_worker.ParquetFile = nullcontext
 
+    class Results(arrow_reader_worker.ArrowReaderWorkerResultsQueueReader):
+        def read_next(self, pool: Any, schema: Any, ngram: None) -> Any:
+            # Petastorm's own goes through pandas, and keeps the GIL from the training loop for longer than a read.
+            try:
+                table = pool.get_results()
+            except EmptyResultError:
+                raise StopIteration from None
+            return schema.make_namedtuple(**{name: table[name].to_numpy() for name in table.column_names})
+
     class Worker(arrow_reader_worker.ArrowReaderWorker):
+        new_results_queue_reader = Results
+
         def process(self, *args: Any, **kwargs: Any) -> None:
             try:
                 super().process(*args, **kwargs)

@@ -104,7 +104,12 @@ class Trainer:
         trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self._dense_optimizer = AdamWithEma(trainable, settings.dense_learning_rate)
         prunable = {id(layer.weight) for layer in network.model.optional_inputs()}
-        self._prunable = [index for index, weight in enumerate(trainable.values()) if id(weight) in prunable]
+        # For each prunable weight by its index, 0 at the inputs that are pruned and 1 at the others.
+        self._input_masks = {
+            index: weight.new_ones(weight.shape[1])
+            for index, weight in enumerate(trainable.values())
+            if id(weight) in prunable
+        }
         self._rate_scale = self._dense_optimizer.rate_scale
         for optimizer in self.table_optimizers.values():
             optimizer.rate_scale = self._rate_scale
@@ -207,6 +212,8 @@ class Trainer:
         """Takes one optimizer step for each batch. `rate_scales` has each step's factor on the learning rates."""
         if not self.network.training:
             self.network.train()
+        for index, mask in self._input_masks.items():
+            mask.copy_(self._dense_optimizer.parameters[index].any(0))
         ema_decay = 1 - min(max(epochs_per_step / EMA_EPOCHS, 1 / EMA_MAX_STEPS), 1)
         on_device = self._backend.to_device(self.step_runner.prepare(batches), self.device)
         scales = repeat(1) if rate_scales is None else rate_scales
@@ -233,9 +240,9 @@ class Trainer:
         dense_grads = self._exchange.sum_gradients(dense_grads)
         for optimizer in self.table_optimizers.values():
             optimizer.step(self._clock)
-        for index in self._prunable:
+        for index, mask in self._input_masks.items():
             # What was pruned stays so.
-            dense_grads[index] = dense_grads[index] * (self._dense_optimizer.parameters[index] != 0)
+            dense_grads[index].mul_(mask)
         self._dense_optimizer.step(dense_grads)
         return []
 

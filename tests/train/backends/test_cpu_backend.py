@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from clickcross.train import layers
-from clickcross.train.backends.cpu import adagrad, frozen, onednn
+from clickcross.train.backends.base import DeviceBackend
+from clickcross.train.backends.cpu import adagrad, frozen, linear, onednn, sparse_relu
 from clickcross.train.backends.cpu.adagrad import NumbaRowAdagrad
 from clickcross.train.data.batch import Features
 from clickcross.train.data.fields import Fields
@@ -32,8 +33,6 @@ def test_the_numba_update_is_the_same_on_any_number_of_threads_and_equals_torchs
                 grads = torch.randn(items, width) + optimizer.lookup(rows)
                 # A row whose gradients are zero, of either sign, still pays its L2.
                 optimizer.add(rows, grads * (rows % 7 > 0)[:, None])
-            if now == 0.4:
-                optimizer.add_packed(optimizer.pop_packed())
             optimizer.step(torch.tensor(now, dtype=torch.float64))
         return optimizer.weight
 
@@ -50,7 +49,8 @@ def test_the_numba_lookup_takes_any_integers_and_refuses_those_outside():
             optimizer.lookup(torch.tensor([row]))
 
 
-def test_a_onednn_layer_and_its_gradients_equal_torchs():
+def test_a_onednn_layer_and_its_gradients_equal_torchs(monkeypatch):
+    monkeypatch.setattr(onednn, "HAS_FASTER_GRADIENTS", True)
     torch.manual_seed(0)
     layer = layers.Linear(300, 200)
     x = torch.randn(301, 300, requires_grad=True)
@@ -60,6 +60,40 @@ def test_a_onednn_layer_and_its_gradients_equal_torchs():
         [result, *torch.autograd.grad(result.square().sum(), [x, *layer.parameters()])] for result in results
     )
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.skipif(not sparse_relu.HAS_AVX2, reason="Only CPUs with AVX2 skip zeros.")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_layer_that_skips_zeros_equals_torchs_on_any_number_of_threads(seed, monkeypatch):
+    torch.manual_seed(seed)
+    inputs, outputs = torch.randint(128, 450, (2,)).tolist()
+    rows = [1, 64, 65, 700][seed % 4]
+    layer = layers.Linear(inputs, outputs, bias=seed % 5 > 0)
+    x = torch.randn(inputs, rows).T * (torch.rand(rows, inputs) < [0.02, 0.4, 1][seed % 3])
+    upstream = torch.randn(outputs, rows).T
+    monkeypatch.setattr(linear, "MIN_PRODUCTS", 0)
+
+    def with_gradients(result):
+        return [result, *torch.autograd.grad(result, [x, *layer.parameters()], upstream)]
+
+    def on_threads(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        return with_gradients(layer(x.requires_grad_(), relu=True))
+
+    serial, threaded = on_threads(1), on_threads(3)
+    assert "SparseRelu" in serial[0].grad_fn.name()
+    assert all(a.equal(b) for a, b in zip(serial, threaded, strict=True))
+    plain = DeviceBackend().linear(layer, x, relu=False)
+    torch.testing.assert_close(serial[0], plain.relu())
+    # With the same units active, since a sum near zero may round to either side.
+    torch.testing.assert_close(serial, with_gradients(plain * (serial[0] > 0)), atol=1e-4, rtol=1e-4)
+
+
+def test_a_layer_that_skips_zeros_passes_nan_on(monkeypatch):
+    monkeypatch.setattr(linear, "MIN_PRODUCTS", 0)
+    x = torch.zeros(3, 128)
+    x[1, 5] = torch.nan
+    assert layers.Linear(128, 128)(x, relu=True).isnan().all(1).tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,14 +1,13 @@
-"""The CPU back end: Numba kernels for the tables and for inference, oneDNN for training, and a tuned allocator."""
+"""The CPU back end: Numba kernels for the tables and the layers, oneDNN, and a tuned allocator."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache
-from importlib.util import find_spec
 
 import torch
 from torch import nn
 
 from clickcross.train.backends.base import DeviceBackend, Layers, Lookup, Table
-from clickcross.train.backends.cpu import memory, onednn
+from clickcross.train.backends.cpu import memory
+from clickcross.train.backends.cpu.linear import fast_linear, has_numba
 from clickcross.train.data.batch import Batch
 from clickcross.train.optim.sparse_adagrad import AdagradSettings, RowAdagrad
 
@@ -24,7 +23,7 @@ class CpuBackend(DeviceBackend):
         return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
     def linear(self, layer: nn.Linear, x: torch.Tensor, relu: bool) -> torch.Tensor:
-        result = onednn.linear(layer, x, relu)
+        result = fast_linear(layer, x, relu)
         return super().linear(layer, x, relu) if result is None else result
 
     def sum_by_row(self, values: torch.Tensor, rows: torch.Tensor, count: int) -> torch.Tensor:
@@ -34,7 +33,7 @@ class CpuBackend(DeviceBackend):
     def table_optimizer(
         self, weight: torch.Tensor, settings: AdagradSettings, starts: Sequence[int]
     ) -> RowAdagrad:
-        if not _has_numba():
+        if not has_numba():
             return super().table_optimizer(weight, settings, starts)
         from clickcross.train.backends.cpu.adagrad import NumbaRowAdagrad
 
@@ -43,14 +42,14 @@ class CpuBackend(DeviceBackend):
     def distinct_rows(
         self, rows: torch.Tensor, size: int, ranks: int
     ) -> tuple[torch.Tensor, torch.Tensor, list[int]]:
-        if not _has_numba():
+        if not has_numba():
             return super().distinct_rows(rows, size, ranks)
         from clickcross.train.backends.cpu import exchange
 
         return exchange.distinct_rows(rows, size, ranks)
 
     def add_to_rows(self, sums: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
-        if not _has_numba():
+        if not has_numba():
             return super().add_to_rows(sums, rows, values)
         from clickcross.train.backends.cpu import exchange
 
@@ -84,8 +83,3 @@ class CpuBackend(DeviceBackend):
     def table_zeros(self, *shape: int) -> torch.Tensor:
         """Returns the memory for a table. Networks are built on the CPU, whatever device they then move to."""
         return memory.aligned_zeros(*shape)
-
-
-@cache
-def _has_numba() -> bool:
-    return find_spec("numba") is not None

@@ -11,9 +11,9 @@ from clickcross.train.backends.cpu.threads import threaded
 from clickcross.train.optim.sparse_adagrad import INITIAL_SQUARES, AdagradSettings, RowAdagrad
 
 # Fewer numbers than this are not worth waking another thread for.
-NUMBERS_PER_THREAD = 1 << 16
+NUMBERS_PER_THREAD = 1 << 17
 # With this many scalar gradients for each row of a table, it is faster to sum them densely and then sweep the sums.
-DENSE_SHARE = 0.25
+DENSE_SHARE = 1 / 16
 
 
 class NumbaRowAdagrad(RowAdagrad):
@@ -33,9 +33,9 @@ class NumbaRowAdagrad(RowAdagrad):
         self._rows: np.ndarray = np.empty((1, 0), np.uint32)
         self._sums: np.ndarray = np.empty((1, 0, width), np.float32)
         self._counts = np.zeros(1, np.int64)
-        # A sum for every row of the table, and whether the pending gradients are there instead.
+        # A sum for every row of the table, and the threads that fill it; 0 unless the pending gradients are there.
         self._dense_sums: np.ndarray | None = None
-        self._is_dense = False
+        self._dense_shards = 0
 
     def lookup(self, rows: torch.Tensor) -> torch.Tensor:
         return gather_rows(self.weight, rows, _threads_for(len(rows) * self.weight.shape[1]))
@@ -44,11 +44,10 @@ class NumbaRowAdagrad(RowAdagrad):
         indices = _unsigned(rows)
         values = grads.contiguous().numpy()
         suits_dense = values.shape[1] == 1 and len(indices) >= DENSE_SHARE * len(self.weight)
-        if self._is_dense or (suits_dense and not self._counts.any()):
+        if self._dense_shards or (suits_dense and not self._counts.any()):
             if self._dense_sums is None:
                 self._dense_sums = aligned_zeros(len(self.weight)).fill_(float(kernels.NO_SUM)).numpy()
-            self._is_dense = True
-            shards = _threads_for(len(indices))
+            self._dense_shards = shards = _threads_for(len(indices))
             threaded(kernels.scatter, shards)(indices, values[:, 0], self._dense_sums, shards)
         else:
             self._reserve(len(indices))
@@ -57,18 +56,16 @@ class NumbaRowAdagrad(RowAdagrad):
             )
 
     def step(self, now: torch.Tensor) -> None:
-        self._sweep_dense_sums()
-        fields = self._field_of_run, self.starts.numpy(), self.prior_stds.numpy()
+        table = self.weight.numpy(), self._state
+        fields = self.starts.numpy(), self.prior_stds.numpy()
         settings = self.field_rates().numpy(), np.float32(self.settings.l2), now.item()
-        threaded(kernels.adagrad, len(self._counts))(
-            self.weight.numpy(), self._state, *fields, self._rows, self._sums, self._counts, *settings
-        )
-
-    def _sweep_dense_sums(self) -> None:
-        if self._is_dense:
-            self._is_dense = False
-            self._reserve(len(self.weight))
-            threaded(kernels.sweep, len(self._counts))(self._dense_sums, self._rows, self._sums, self._counts)
+        if shards := self._dense_shards:
+            self._dense_shards = 0
+            threaded(kernels.dense_adagrad, shards)(*table, *fields, self._dense_sums, shards, *settings)
+        else:
+            threaded(kernels.adagrad, len(self._counts))(
+                *table, self._field_of_run, *fields, self._rows, self._sums, self._counts, *settings
+            )
 
     def _reserve(self, more: int) -> None:
         """Makes room in every shard for this many more rows."""
@@ -92,9 +89,10 @@ def gather_rows(weight: torch.Tensor, rows: torch.Tensor, threads: int = 1) -> t
     """Returns these rows of a table. With one thread it avoids Numba's pool, so a server's threads may all call it."""
     table = weight.numpy()
     indices = checked_rows(rows, len(table))
-    vectors = np.empty((len(indices), table.shape[1]), np.float32)
-    threaded(kernels.gather, threads)(table, indices, vectors, threads)
-    return torch.from_numpy(vectors)
+    # torch's memory starts on a cache line, and NumPy's does not.
+    vectors = weight.new_empty(len(indices), table.shape[1])
+    threaded(kernels.gather, threads)(table, indices, vectors.numpy(), threads)
+    return vectors
 
 
 def checked_rows(rows: torch.Tensor, size: int) -> np.ndarray:

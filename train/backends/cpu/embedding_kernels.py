@@ -7,6 +7,7 @@ from functools import partial
 
 import numba
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from clickcross.common import kernels
 from clickcross.common.prefetch import AHEAD, prefetch
@@ -19,6 +20,7 @@ STATE = np.dtype([("slot", np.int32), ("squares", np.float32), ("touched_at", np
 # Neighbouring rows share cache lines, so they share a shard. They mostly share a field too.
 RUN_BITS = 6
 CHUNK = 2048
+MASK_BITS = 64
 # A plain 1 would turn the arithmetic into float64.
 ONE = np.float32(1)
 # Negative zero marks a row without a gradient. Each gradient has +0.0 added, so no real sum is -0.0.
@@ -123,7 +125,17 @@ def scatter(rows: np.ndarray, grads: np.ndarray, sums: np.ndarray, shards: int) 
     """Adds each scalar gradient to its row of the dense `sums`."""
     for shard in numba.prange(shards):
         start, stop = len(sums) * shard // shards, len(sums) * (shard + 1) // shards
-        _scatter_shard(rows, grads, sums[start:stop], np.uint32(start))
+        if shards == 1:
+            _scatter(rows, grads, sums)
+        else:
+            _scatter_shard(rows, grads, sums[start:stop], np.uint32(start))
+
+
+@inner
+def _scatter(rows: np.ndarray, grads: np.ndarray, sums: np.ndarray) -> None:
+    for i in range(len(rows)):
+        prefetch(sums, rows[np.uint64(min(i + 2 * AHEAD, len(rows) - 1))])
+        sums[rows[i]] += grads[i] + np.float32(0)
 
 
 @inner
@@ -144,23 +156,69 @@ def _scatter_shard(rows: np.ndarray, grads: np.ndarray, sums: np.ndarray, first:
 
 
 @kernel
-def sweep(dense_sums: np.ndarray, distinct: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> None:
-    """Moves the dense sums into the shards' lists, in the order of their rows."""
-    for shard in numba.prange(len(counts)):
-        start, stop = len(dense_sums) * shard // len(counts), len(dense_sums) * (shard + 1) // len(counts)
-        counts[shard] = _sweep_shard(dense_sums[start:stop], start, distinct[shard], sums[shard].reshape(-1))
+def dense_adagrad(
+    weight: np.ndarray,
+    state: np.ndarray,
+    starts: np.ndarray,
+    prior_stds: np.ndarray,
+    sums: np.ndarray,
+    shards: int,
+    field_rates: np.ndarray,
+    l2: float,
+    now: float,
+) -> None:
+    """Applies the update of `RowAdagrad` to each scalar weight that has one of the dense `sums`, and empties it."""
+    for shard in numba.prange(shards):
+        first, stop = len(sums) * shard // shards, len(sums) * (shard + 1) // shards
+        _dense_adagrad_shard(weight, state, starts, prior_stds, sums, first, stop, field_rates, l2, now)
 
 
 @inner
-def _sweep_shard(dense_sums: np.ndarray, first: int, distinct: np.ndarray, sums: np.ndarray) -> np.uint64:
-    count = np.uint64(0)
-    bits = dense_sums.view(np.uint32)
-    for i in range(len(dense_sums)):
-        distinct[count] = first + i
-        sums[count] = dense_sums[i]
-        count += np.uint64(bits[i] != NO_SUM_BITS)
-    dense_sums[:] = NO_SUM
-    return count
+def _dense_adagrad_shard(
+    weight: np.ndarray,
+    state: np.ndarray,
+    starts: np.ndarray,
+    prior_stds: np.ndarray,
+    sums: np.ndarray,
+    first: int,
+    stop: int,
+    field_rates: np.ndarray,
+    l2: float,
+    now: float,
+) -> None:
+    """Lists a few rows at a time, which are fetched while the next are found. A mask finds them with few branches."""
+    bits = sums.view(np.uint32)
+    listed = np.empty(2 * MASK_BITS, np.uint32)
+    for field in range(len(starts)):
+        field_stop = min(starts[field + 1], stop) if field + 1 < len(starts) else stop
+        rate = field_rates[field]
+        decay_rate = rate * l2 / (prior_stds[field] * prior_stds[field])
+        count = np.uint64(0)
+        for start in range(max(starts[field], first), field_stop, MASK_BITS):
+            block = bits[start : min(start + MASK_BITS, field_stop)]
+            mask = np.uint64(0)
+            for offset in range(len(block)):
+                mask |= np.uint64(block[offset] != NO_SUM_BITS) << np.uint64(offset)
+            while mask:
+                listed[count] = np.uint64(start) + trailing_zeros(mask)
+                prefetch(state, listed[count])
+                prefetch(weight, listed[count])
+                mask &= mask - np.uint64(1)
+                count += np.uint64(1)
+            if count < MASK_BITS and start + MASK_BITS < field_stop:
+                continue
+            for position in range(count):
+                index = listed[position]
+                row = state[index]
+                grad = sums[index]
+                row.squares += grad * grad
+                root = np.sqrt(row.squares)
+                # Both sides of the fraction are multiplied by the root, which saves a division.
+                shrink = root + decay_rate * np.float32(now - row.touched_at)
+                weight[index, 0] = (weight[index, 0] * root - rate * grad) / shrink
+                row.touched_at = now
+                sums[index] = NO_SUM
+            count = np.uint64(0)
 
 
 @kernel

@@ -11,13 +11,12 @@ import torch
 from torch import nn
 
 from clickcross.train.backends.cpu import inference_kernels as kernels
-from clickcross.train.backends.cpu.memory import CACHE_LINE_BYTES, aligned_zeros
+from clickcross.train.backends.cpu.memory import LINE_FLOATS, aligned_zeros
 from clickcross.train.backends.cpu.threads import threaded
 from clickcross.train.data.batch import Features
 
 # Fewer multiplications than this are not worth waking another thread for.
 PRODUCTS_PER_THREAD = 1 << 23
-LINE_FLOATS = CACHE_LINE_BYTES // 4
 
 # One caller at a time uses Numba's threads. The others would only compete for the same cores.
 _pool = Lock()

@@ -10,19 +10,16 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from clickcross.common.prefetch import prefetch
 from clickcross.train.backends.cpu.embedding_kernels import inner, kernel
+from clickcross.train.backends.cpu.simd import LANES, broadcast, multiply_add
 
-# The features that Numba compiles for. They are in its cache's key, so a cached kernel has the same tiles.
-_FEATURES = (
-    codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
-)
 # A tile's sums fill twelve vector registers.
 TILE_ROWS = 6
-TILE_COLUMNS = 32 if "+avx512f" in _FEATURES else 16
+TILE_COLUMNS = 2 * LANES
 # A block's inputs stay in the L2 cache while the weights pass by.
 BLOCK_TILES = 12
 ROWS_AHEAD = 2
@@ -147,9 +144,6 @@ def _tile(
             for kind, value in zip(signature.args, arguments, strict=True)
         )
         vector = ir.VectorType(ir.FloatType(), TILE_COLUMNS)
-        fma = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{TILE_COLUMNS}f32"
-        )
 
         def size(array: Any, axis: int) -> Any:
             return builder.extract_value(array.shape, axis)
@@ -160,10 +154,6 @@ def _tile(
         def at_output(row: Any) -> Any:
             return builder.bitcast(builder.gep(row, [output]), vector.as_pointer())
 
-        def spread(number: Any) -> Any:
-            first = builder.insert_element(vector(None), number, ir.IntType(32)(0))
-            return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), TILE_COLUMNS)(None))
-
         # A tile that reaches past the last row computes that row again.
         last = builder.sub(size(x, 0), start.type(1))
         rows = [builder.add(start, start.type(offset)) for offset in range(TILE_ROWS)]
@@ -173,10 +163,11 @@ def _tile(
             column = builder.sext(builder.load(builder.gep(used.data, [loop.index])), start.type)
             factors = builder.load(at_output(row_of(weights, column)), align=4)
             for row, total in zip(rows, sums, strict=True):
-                value = spread(builder.load(builder.gep(row_of(x, row), [column])))
-                builder.store(builder.call(fma, [value, factors, builder.load(total)]), total)
+                value = builder.load(builder.gep(row_of(x, row), [column]))
+                multiply_add(builder, broadcast(builder, value, TILE_COLUMNS), factors, total)
+        floors = broadcast(builder, floor, TILE_COLUMNS)
         for row, total in zip(rows, map(builder.load, sums), strict=True):
-            floored = builder.select(builder.fcmp_ordered("<", total, spread(floor)), spread(floor), total)
+            floored = builder.select(builder.fcmp_ordered("<", total, floors), floors, total)
             builder.store(floored, at_output(row_of(out, row)), align=4)
 
     return types.void(x, weights, base, floor, out, start, output, used), generate

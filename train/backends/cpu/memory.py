@@ -13,11 +13,12 @@ M_MMAP_THRESHOLD = -3
 # The largest block that glibc can keep.
 LARGEST_KEPT_BYTES = 32 << 20
 CACHE_LINE_BYTES = 64
+LINE_FLOATS = CACHE_LINE_BYTES // 4
 
 
 def aligned_zeros(*shape: int) -> torch.Tensor:
     """Returns float32 zeros that start on a cache line. NumPy asks for huge pages, which make random rows cheaper."""
-    memory = np.zeros(prod(shape) + CACHE_LINE_BYTES // 4, np.float32)
+    memory = np.zeros(prod(shape) + LINE_FLOATS, np.float32)
     start = -memory.ctypes.data % CACHE_LINE_BYTES // 4
     return torch.from_numpy(memory[start : start + prod(shape)].reshape(shape))
 
