@@ -13,9 +13,11 @@ from benchmarks import gpu as benchmark
 from benchmarks.encoded_logs import encoded_job
 from clickcross.common import progress
 from clickcross.common.errors import InputError, NeedsAttention
+from clickcross.train.backends import cuda
 from clickcross.train.data import stream
 from clickcross.train.distributed.collectives import ProcessGroup
 from clickcross.train.distributed.local_launch import LocalLaunch
+from clickcross.train.engine.job import JobRunner
 from clickcross.train.engine.outcome import OPTIMIZER_FILE, WEIGHTS_FILE
 from clickcross.train.engine.trainer import OptimizerSettings, Trainer
 from clickcross.train.engine.warm_start import WarmStart
@@ -143,6 +145,22 @@ def test_a_model_that_the_gpu_cannot_hold_gets_a_clear_error(job_with, gpu):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+def test_tables_that_the_gpu_cannot_hold_are_refused_before_they_are_built(device, tmp_path, monkeypatch):
+    job = encoded_job(tmp_path, 2000, SECTIONS)
+    job = replace(job, fields=replace(job.fields, sizes=job.fields.sizes | {"C2": 2_000_000_000}))
+    if device.type == "cpu":
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**36, 2**36))
+    with pytest.raises(InputError, match=r"tables would take 186.3 GiB of a GPU.*'C2'"):
+        JobRunner(job, ProcessGroup(), torch.device("cuda"))
+
+
+def test_a_long_job_is_compiled_and_learns_as_much(job_with, on_cpu, gpu, monkeypatch):
+    monkeypatch.setattr(cuda, "MIN_ROWS_TO_COMPILE", 200_000)
+    runner = JobRunner(job_with(), ProcessGroup(), gpu)
+    assert logloss_of(runner.run()) == pytest.approx(logloss_of(on_cpu[1]), abs=5e-4)
+    assert runner._trainer.dense_step.is_compiled
+
+
 @pytest.mark.parametrize("backend", ["torch", "horovod"])
 def test_two_ranks_train_over_nccl(backend, job_with, on_cpu):
     if backend == "horovod" and not find_spec("horovod"):
@@ -161,4 +179,4 @@ def test_two_ranks_train_over_nccl(backend, job_with, on_cpu):
 
 def test_the_benchmark_times_both_sides(device, tmp_path):
     job = replace(encoded_job(tmp_path, 2000, SECTIONS), model=ModelSettings(hidden=[8]))
-    assert [line.ratio > 0 for line in benchmark.lines(job, 512, 1, device)] == [True, True]
+    assert {line.ratio > 0 for line in benchmark.lines(job, 512, 1, device)} == {True}

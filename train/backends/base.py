@@ -99,8 +99,8 @@ class DeviceBackend:
         """Returns a context in which fp32 matrix products may round as much as training can bear."""
         return nullcontext()
 
-    def is_worth_compiling(self, steps: float) -> bool:
-        """Returns whether this many steps would win back the time that compiling them takes."""
+    def is_worth_compiling(self, rows: float) -> bool:
+        """Returns whether the steps on this many rows would win back the time that compiling takes."""
         return False
 
     def step_runner(self, is_static: bool) -> StepRunner:

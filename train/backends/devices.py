@@ -1,11 +1,15 @@
 """Choosing the device that a rank trains on."""
 
+from collections.abc import Mapping
+
 import torch
 
 from clickcross.common.errors import ClickcrossError, InputError
 
 # More of a GPU's memory than CUDA and NCCL take for themselves.
 CROWDED_SHARE = 0.25
+# The most of it that tables may take.
+TABLES_SHARE = 0.9
 
 
 def device_type(requested: str, workers: int) -> str:
@@ -26,6 +30,20 @@ def select_device(requested: str, local_rank: int, workers: int) -> torch.device
         return torch.device("cpu")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def require_gpu_room(needs: Mapping[str, int], device: torch.device) -> None:
+    """Raises `InputError` if the device is a GPU that cannot hold these bytes of each field's rows."""
+    if device.type != "cuda":
+        return
+    needed = sum(needs.values())
+    _, total = torch.cuda.mem_get_info(device)
+    if needed > total * TABLES_SHARE:
+        raise InputError(
+            f"The model's tables would take {needed / 2**30:,.1f} GiB of a GPU that has {total / 2**30:,.1f}, and "
+            f"steps need a tenth. The largest is that of {max(needs, key=needs.__getitem__)!r}: lower its buckets or "
+            "top_k, or model.embedding_dim; or train on more GPUs, or set train.device to cpu."
+        )
 
 
 def out_of_memory_error(device: torch.device) -> ClickcrossError:

@@ -16,7 +16,7 @@ from clickcross.common.errors import ClickcrossError, NeedsAttention
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.labels import CLICK
 from clickcross.train.backends import backend_for
-from clickcross.train.backends.devices import out_of_memory_error
+from clickcross.train.backends.devices import out_of_memory_error, require_gpu_room
 from clickcross.train.data.batch import Batch
 from clickcross.train.data.fields import Fields
 from clickcross.train.data.selection import Selection
@@ -30,7 +30,7 @@ from clickcross.train.engine.outcome import OPTIMIZER_FILE, WEIGHTS_FILE, Outcom
 from clickcross.train.engine.trainer import OptimizerSettings, Trainer
 from clickcross.train.engine.warm_start import WarmStart
 from clickcross.train.evaluation.metrics import Metrics
-from clickcross.train.nn.network import Network, digest_of
+from clickcross.train.nn.network import Network, bytes_by_field, digest_of
 from clickcross.train.optim.priors import Priors, fit_main_effects
 from clickcross.train.search.interactions import interacting_fields
 from clickcross.train.settings import ModelSettings, TrainSettings
@@ -138,20 +138,21 @@ class JobRunner:
 
     def __init__(self, job: TrainJob, group: ProcessGroup, device: torch.device) -> None:
         settings = job.settings
+        require_gpu_room(bytes_by_field(job.fields, job.model, group.size), device)
         # The same seed gives every rank the same start, with no broadcast.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
             network = Network(job.fields, job.model, group.shard).to(device)
         network.vectors.fill(job.pretrained)
         torch.nn.init.constant_(network.bias, log(job.base_rate / (1 - job.base_rate)))
-        bf16 = (
-            backend_for(device).has_native_bf16()
-            if settings.precision == "auto"
-            else settings.precision == "bf16"
-        )
+        backend = backend_for(device)
+        bf16 = backend.has_native_bf16() if settings.precision == "auto" else settings.precision == "bf16"
+        compiles = backend.is_worth_compiling(job.train.rows * job.kept_share * job.max_epochs / group.size)
         self._job = job
         self._group = group
-        self._trainer = Trainer(network, OptimizerSettings.of(settings), group, bf16, settings.negative_rate)
+        self._trainer = Trainer(
+            network, OptimizerSettings.of(settings), group, bf16, settings.negative_rate, compiles
+        )
         self._position = Position(layout=job.layout)
         self._best_state: State = {}
         self._sharding = self._trainer.sharding

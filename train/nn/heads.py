@@ -1,7 +1,7 @@
 """The heads that give each label a logit from one model's inputs and last hidden layer."""
 
+import threading
 from collections.abc import Mapping
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from clickcross.train import models
 from clickcross.train.layers import Crossing, Deep, Jagged, Linear, Logit, Mlp
 from clickcross.train.settings import ModelSettings
 
-# What the running model's `Logit` layers have read. A server's threads share a model, so the model cannot hold it.
-_last_hidden: ContextVar[list[torch.Tensor] | None] = ContextVar("last_hidden", default=None)
+# `hidden` is what the running model's `Logit` layers have read. A server's threads share a model, so the model cannot
+# hold it, and torch's compiler cannot follow a `ContextVar`.
+_running = threading.local()
 
 
 class SharedBottom(nn.Module):
@@ -103,11 +104,11 @@ class ModelWithHeads(nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the model's logits, and h."""
         hidden: list[torch.Tensor] = []
-        token = _last_hidden.set(hidden)
+        _running.hidden = hidden
         try:
             logits = self.model(embedded, *unpooled)
         finally:
-            _last_hidden.reset(token)
+            _running.hidden = None
         return logits, torch.cat([embedded.flatten(1), *hidden], 1)
 
 
@@ -115,7 +116,7 @@ class _RecordingLogit(Logit):
     """A `Logit` that hands its input to the heads."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if (hidden := _last_hidden.get()) is not None:
+        if (hidden := getattr(_running, "hidden", None)) is not None:
             hidden.append(x)
         return super().forward(x)
 

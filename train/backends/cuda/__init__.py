@@ -17,7 +17,7 @@ from clickcross.train.optim.sparse_adagrad import AdagradSettings, RowAdagrad
 
 log = logging.getLogger(__name__)
 
-MIN_STEPS_TO_COMPILE = 100_000
+MIN_ROWS_TO_COMPILE = 200_000_000
 
 
 class CudaBackend(DeviceBackend):
@@ -52,8 +52,8 @@ class CudaBackend(DeviceBackend):
         finally:
             torch.set_float32_matmul_precision(before)
 
-    def is_worth_compiling(self, steps: float) -> bool:
-        return steps >= MIN_STEPS_TO_COMPILE and _triton_works()
+    def is_worth_compiling(self, rows: float) -> bool:
+        return rows >= MIN_ROWS_TO_COMPILE and _triton_works()
 
     def step_runner(self, is_static: bool) -> StepRunner:
         return GraphRunner() if is_static else StepRunner()
