@@ -94,7 +94,7 @@ def new_trainer(name, group, with_numba=True):
     torch.manual_seed(0)
     settings = ModelSettings(name=name, embedding_dim=4, hidden=[8, 8], rank=2, pair_buckets=100)
     network = Network(SEQUENCE_FIELDS if name == "din" else FIELDS, settings, group.shard)
-    with nullcontext() if with_numba else patch.object(cpu, "_has_numba", lambda: False):
+    with nullcontext() if with_numba else patch.object(cpu, "has_numba", lambda: False):
         return Trainer(network, OPTIMIZERS, group)
 
 

@@ -118,7 +118,7 @@ def steps_of_every_model(group, folder):
     for name, with_numba in [*((name, True) for name in NAMES), ("wide_deep", False)]:
         with (
             patch.object(sharding, "MAX_REPLICATED_BYTES", 0),
-            patch.object(cpu, "_has_numba", return_value=with_numba),
+            patch.object(cpu, "has_numba", return_value=with_numba),
         ):
             trainer = rank_work.new_trainer(name, group)
             trainer.network.model.micro_batch_rows = 10

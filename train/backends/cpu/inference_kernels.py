@@ -44,7 +44,10 @@ def embed(
     vectors = np.empty((len(ids), len(offsets), dim), np.float32)
     for row in range(len(ids)):
         for field, column in enumerate(id_columns):
-            prefetch(weight, (offsets[field] + ids[min(row + ROWS_AHEAD, len(ids) - 1), column]) * dim)
+            ahead = (offsets[field] + ids[min(row + ROWS_AHEAD, len(ids) - 1), column]) * dim
+            prefetch(weight, ahead)
+            # In a table that is mapped from a file, a row may straddle two cache lines.
+            prefetch(weight, ahead + dim - 1)
             source = np.uint64(offsets[field] + ids[row, column])
             if source >= len(weight):
                 raise IndexError("An id leads outside its table.")

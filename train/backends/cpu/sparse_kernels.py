@@ -113,14 +113,21 @@ def product(
     A block is its first row and the row after its last, and the same of its columns, which must fit in a panel.
     """
     for index in numba.prange(len(blocks)):
-        _block(Sparse(values, row_step, term_step, masks), right, bias, floor, out, blocks[index])
+        _block(values, row_step, term_step, masks, right, bias, floor, out, blocks[index])
 
 
 @inner
 def _block(
-    left: Sparse, right: np.ndarray, bias: np.ndarray, floor: np.float32, out: np.ndarray, block: np.ndarray
+    values: np.ndarray,
+    row_step: int,
+    term_step: int,
+    masks: np.ndarray,
+    right: np.ndarray,
+    bias: np.ndarray,
+    floor: np.float32,
+    out: np.ndarray,
+    block: np.ndarray,
 ) -> None:
-    values, row_step, term_step, masks = left
     first_row, first_column = block[0], block[2]
     rows, columns = block[1] - first_row, block[3] - first_column
     sums = _aligned_panel(rows)
