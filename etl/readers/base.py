@@ -98,6 +98,10 @@ class LogFile(ABC):
                 aliases[name] = alias
         return replace(self, aliases=aliases) if aliases else self
 
+    def with_dictionaries(self) -> Self:
+        """Returns a reader that may yield texts dictionary-encoded, where the file stores them so."""
+        return self
+
     def require(self, column: str) -> str:
         """Returns the file's spelling of a column, or raises `InputError` if it has none."""
         if not self.columns:

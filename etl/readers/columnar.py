@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
+from math import ceil
 from pathlib import Path
+from typing import Any, Self
 
 import polars as pl
 import pyarrow as pa
@@ -14,13 +16,20 @@ from clickcross.common.parquet import opened, parquet_file, read_footer
 from clickcross.etl.readers.base import BATCH_ROWS, LogFile, OnMalformed, RowGroupRange
 
 PART_ROWS = 500_000
+# A batch that is to be dictionary-encoded may be as large as a row group of `events`, which then needs no merging.
+LARGE_BATCH_ROWS = 4 * BATCH_ROWS
+LARGE_BATCH_BYTES = 128 << 20
 # The most items of one column's lists in a batch, on average. They become text, whose offsets have 32 bits.
 BATCH_ITEMS = 1 << 23
+TEXT_TYPES = (pa.string(), pa.large_string())
 
 
 @dataclass(frozen=True)
 class Parquet(LogFile):
     """A reader of a Parquet file. Tasks can share it by row groups."""
+
+    _: KW_ONLY
+    keeps_dictionaries: bool = False
 
     @classmethod
     def open(cls, path: Path) -> Parquet:
@@ -40,6 +49,9 @@ class Parquet(LogFile):
             self, stored=pa.schema(field for field in self.stored if find_column(field.name, columns))
         )
 
+    def with_dictionaries(self) -> Self:
+        return replace(self, keeps_dictionaries=True)
+
     def parts(self) -> list[RowGroupRange | None]:
         metadata = read_footer(self.path)
         parts = list[RowGroupRange | None]()
@@ -55,23 +67,55 @@ class Parquet(LogFile):
 
     def _batches(self, on_malformed: OnMalformed, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
         for batch in self._raw_batches(part):
-            yield pa.record_batch(batch.select(self.stored.names).columns, schema=self.stored)
+            selected = batch.select(self.stored.names)
+            types = [
+                column.type if pa.types.is_dictionary(column.type) and self.keeps_dictionaries else stored
+                for column, stored in zip(selected.columns, self.stored.types, strict=True)
+            ]
+            yield pa.record_batch(
+                selected.columns, schema=pa.schema(zip(self.stored.names, types, strict=True))
+            )
 
     def _raw_batches(self, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
-        with _parquet_file(self.path) as file:
-            yield from file.iter_batches(_batch_rows(file.metadata), part and part.groups, use_threads=False)
+        metadata = read_footer(self.path)
+        groups = part.groups if part else range(metadata.num_row_groups)
+        first = metadata.row_group(groups[0]) if groups else None
+        if not (first and self.keeps_dictionaries and first.num_rows >= BATCH_ROWS):
+            with _parquet_file(self.path, metadata=metadata) as file:
+                yield from file.iter_batches(_batch_rows(first, BATCH_ROWS), groups, use_threads=False)
+            return
+        for index in groups:
+            group = metadata.row_group(index)
+            # Ingest holds a hash of 8 bytes for each value.
+            row_bytes = group.total_byte_size // max(group.num_rows, 1) + 8 * group.num_columns
+            fitting_rows = LARGE_BATCH_BYTES // row_bytes
+            rows = _batch_rows(group, min(max(fitting_rows, BATCH_ROWS), LARGE_BATCH_ROWS))
+            even_rows = ceil(group.num_rows / ceil(group.num_rows / rows)) if group.num_rows else rows
+            encoded = _encoded_texts(group, self.stored)
+            with _parquet_file(self.path, metadata=metadata, read_dictionary=encoded) as file:
+                yield from file.iter_batches(even_rows, [index], use_threads=False)
 
 
-def _batch_rows(metadata: pq.FileMetaData) -> int:
-    """Returns the rows of a batch, which are fewer where the first row group has long lists, such as vectors."""
-    if not (metadata.num_row_groups and (group := metadata.row_group(0)).num_rows):
-        return BATCH_ROWS
+def _batch_rows(group: pq.RowGroupMetaData | None, max_rows: int) -> int:
+    """Returns the rows of a batch, which are fewer where the row group has long lists, such as vectors."""
+    if not (group and group.num_rows):
+        return max_rows
     items = max((group.column(index).num_values for index in range(group.num_columns)), default=1)
-    return min(BATCH_ROWS, BATCH_ITEMS * group.num_rows // items + 1)
+    return min(max_rows, BATCH_ITEMS * group.num_rows // items + 1)
 
 
-def _parquet_file(path: Path) -> AbstractContextManager[pq.ParquetFile]:
-    return parquet_file(path, coerce_int96_timestamp_unit="us")
+def _encoded_texts(group: pq.RowGroupMetaData, schema: pa.Schema) -> list[str]:
+    """Returns the text columns that are stored with a dictionary: a plain value takes over 4 bytes."""
+    texts = {name for name, kind in zip(schema.names, schema.types, strict=True) if kind in TEXT_TYPES}
+    return [
+        column.path_in_schema
+        for column in map(group.column, range(group.num_columns))
+        if column.path_in_schema in texts and column.total_uncompressed_size <= 4 * column.num_values
+    ]
+
+
+def _parquet_file(path: Path, **options: Any) -> AbstractContextManager[pq.ParquetFile]:
+    return parquet_file(path, coerce_int96_timestamp_unit="us", **options)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,10 @@ TASK_ENVIRONMENT = {
     # Keeps the working folder, with whatever modules it holds, off the tasks' import path.
     "PYTHONSAFEPATH": "1",
     ARROW_ONLY: "1",
+    # By default glibc and Arrow hand each freed array back to the system, and the next batch faults it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MIMALLOC_PURGE_DELAY": "5000",
 }
 JOB_PROPERTIES = ("spark.jobGroup.id", "spark.job.description", "spark.job.interruptOnCancel")
 CLUSTER_TASKS = 2000

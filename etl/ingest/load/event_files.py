@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from clickcross.common.columns import DAY, FILE, ORDER, ROW, TIME, name_key
+from clickcross.common.dictionaries import ENCODED, encode_texts, has_repeats, without_unused
 from clickcross.common.parquet import parquet_file, parquet_writer
 from clickcross.common.row_groups import row_groups
 from clickcross.etl.spark.tasks import run_tasks
@@ -50,6 +51,8 @@ class DayWriter:
     def write(self, batch: pa.RecordBatch) -> None:
         """Buffers the rows, and writes a row group for each day that has enough."""
         for day, rows in _split_by_day(batch):
+            if sum(map(len, self._buffers[day])) + len(rows) > GROUP_ROWS * 1.2 and self._buffers[day]:
+                self._flush_day(day)
             self._buffers[day].append(rows.drop_columns([DAY]))
             self._buffered_bytes[day] += batch.get_total_buffer_size() * len(rows) // len(batch)
             if sum(map(len, self._buffers[day])) >= GROUP_ROWS * 0.9:
@@ -70,26 +73,39 @@ class DayWriter:
             file.context.close()
 
     def _flush_day(self, day: date) -> None:
-        file = self._open_files.get(day) or self._open_file(day)
-        rows = pa.Table.from_batches(self._buffers.pop(day))
+        batches = self._buffers.pop(day)
+        chunks = {name: [batch[name] for batch in batches] for name in self._schema.names}
+        file = self._open_files.get(day) or self._open_file(day, chunks)
+        rows = pa.table(
+            [_joined(chunks[field.name], field.type) for field in file.writer.schema], self._schema.names
+        )
         file.writer.write_table(rows, len(rows))
         self._rows[file.path] += len(rows)
         del self._buffered_bytes[day]
 
-    def _open_file(self, day: date) -> _OpenFile:
+    def _open_file(self, day: date, chunks: dict[str, list[pa.Array]]) -> _OpenFile:
+        """The first rows decide which texts get a dictionary."""
         if len(self._open_files) == MAX_OPEN_FILES:
             oldest = next(iter(self._open_files))
             self._open_files.pop(oldest).context.close()
         path = self._table.new_path(str(day))
+        texts = [field.name for field in self._schema if field.type == pa.string()]
+        unique = [
+            name for name in texts if chunks[name][0].type != ENCODED and not has_repeats(chunks[name][0])
+        ]
+        encoded = set(texts).difference(unique)
         writer = parquet_writer(
             self._table.path / path,
-            self._schema,
-            use_dictionary=[name for name in self._schema.names if name not in DELTA_ENCODED],
+            pa.schema(field.with_type(ENCODED) if field.name in encoded else field for field in self._schema),
+            use_dictionary=[name for name in self._schema.names if name not in (*DELTA_ENCODED, *unique)],
             # A column that outgrew its dictionary would be hashed again by every stage that reads it.
             dictionary_pagesize_limit=16 << 20,
             column_encoding=dict.fromkeys(DELTA_ENCODED, "DELTA_BINARY_PACKED"),
             write_statistics=[FILE, *DELTA_ENCODED],
             store_schema=False,
+            # As small as Snappy, and quicker to read.
+            compression="lz4",
+            write_batch_size=8192,
         )
         context = ExitStack()
         self._open_files[day] = _OpenFile(path, context.enter_context(writer), context)
@@ -160,6 +176,14 @@ def _rewrite_bin(
                     kept = kept.append_column(DAY, pa.repeat(day, len(kept)))
                     writer.write(pa.record_batch(list(align_columns(kept, schema)), schema=schema))
     return writer.files
+
+
+def _joined(chunks: list[pa.Array], data_type: pa.DataType) -> pa.Array | pa.ChunkedArray:
+    """Returns a row group's column. Parquet stores a dictionary as it is, so that of other rows must not stay."""
+    if data_type != ENCODED:
+        return pa.chunked_array([chunk.cast(data_type) for chunk in chunks])
+    encoded = [without_unused(chunk) if chunk.type == ENCODED else encode_texts(chunk) for chunk in chunks]
+    return encoded[0] if len(encoded) == 1 else pa.concat_arrays(encoded)
 
 
 def _split_by_day(batch: pa.RecordBatch) -> Iterator[tuple[date, pa.RecordBatch]]:

@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from clickcross.common.columns import DAY, FILE, LABEL, ORDER, ROW, TIME, WEIGHT
+from clickcross.common.dictionaries import ENCODED, encode_texts, has_repeats
 from clickcross.common.row_order import UNDATED, row_order
 from clickcross.etl.ingest.load.rejected_rows import RejectCounter
-from clickcross.etl.readers.base import LogFile, OnMalformed, RowGroupRange
+from clickcross.etl.readers.base import BATCH_ROWS, LogFile, OnMalformed, RowGroupRange
 from clickcross.features.parsing.labels import NOT_BINARY, LabelReader
 from clickcross.features.parsing.numbers import parse_numbers
 from clickcross.features.parsing.times import (
@@ -38,6 +39,7 @@ METADATA_SCHEMA = pa.schema(
         (DAY, pa.date32()),
     ]
 )
+PARSED_SCHEMA = METADATA_SCHEMA.set(METADATA_SCHEMA.get_field_index(FILE), pa.field(FILE, ENCODED))
 BAD_TIME = f"the time does not read as a date between {EARLIEST.year} and now"
 MAX_WEIGHT = 1e12
 BAD_WEIGHT = f"the weight is not a number from 0 to {MAX_WEIGHT:g}"
@@ -49,6 +51,18 @@ class _ParsedTimes(NamedTuple):
     days: pa.Array
     millis: np.ndarray
     is_valid: np.ndarray
+
+
+def as_encoded_text(column: pa.Array) -> pa.Array:
+    """Returns what `as_text` does, but dictionary-encoded if it is a column of single values that repeat."""
+    if pa.types.is_integer(column.type) and has_repeats(column):
+        column = column.dictionary_encode()
+    if pa.types.is_dictionary(column.type):
+        entries = as_text(column.dictionary)
+        if entries.type == pa.string() and not entries.null_count:
+            return pa.DictionaryArray.from_arrays(column.indices.cast(pa.int32()), entries, safe=False)
+    texts = as_text(column)
+    return encode_texts(texts) if texts.type == pa.string() and has_repeats(texts) else texts
 
 
 class EventParser:
@@ -66,12 +80,19 @@ class EventParser:
         self.time_format = source.time_format
 
     def events(
-        self, reject: RejectCounter, part: RowGroupRange | None = None
+        self, reject: RejectCounter, part: RowGroupRange | None = None, encoded: bool = False
     ) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:
-        """Yields batches of the good rows: their source columns as text, and their metadata columns."""
-        for raw, row_numbers in self._log.numbered(reject, part):
+        """Yields batches of the good rows: their source columns as text, and their metadata columns.
+
+        Args:
+            encoded: Whether texts that repeat are dictionary-encoded.
+        """
+        log = self._log.with_dictionaries() if encoded else self._log
+        for raw, row_numbers in log.numbered(reject, part):
             if raw.num_rows:
-                batch = pa.record_batch([as_text(column) for column in raw.columns], raw.schema.names)
+                batch = pa.record_batch(
+                    list(map(as_encoded_text if encoded else as_text, raw.columns)), raw.schema.names
+                )
                 batch, metadata = self._parse(batch, row_numbers, reject)
                 reject.accept(batch.num_rows)
                 yield batch, metadata
@@ -83,9 +104,9 @@ class EventParser:
         weights = self._parse_weights(batch)
         times, days, millis, has_valid_time = self._parse_times(batch)
         order = row_order(millis, Path(self._name).name, row_numbers)
-        files = pa.repeat(self._name, batch.num_rows)
+        files = pa.DictionaryArray.from_arrays(np.zeros(batch.num_rows, np.int32), [self._name], safe=False)
         metadata = pa.record_batch(
-            [labels, weights, times, files, row_numbers, order, days], schema=METADATA_SCHEMA
+            [labels, weights, times, files, row_numbers, order, days], schema=PARSED_SCHEMA
         )
         checks = [
             (labels >= 0, NOT_BINARY, self._label),
@@ -104,7 +125,7 @@ class EventParser:
         """Returns the rows' weights, with NaN for an invalid one."""
         if not self._weight:
             return np.ones(batch.num_rows, np.float32)
-        weights, _ = parse_numbers(batch[self._weight])
+        weights, _ = parse_numbers(as_text(batch[self._weight]))
         return np.where((weights >= 0) & (weights <= MAX_WEIGHT), weights, np.nan).astype(np.float32)
 
     def _parse_times(self, batch: pa.RecordBatch) -> _ParsedTimes:
@@ -113,9 +134,9 @@ class EventParser:
             millis = np.full(rows, (self._day - UNDATED).days * MILLIS_PER_DAY)
             return _ParsedTimes(pa.nulls(rows), pa.repeat(self._day, rows), millis, np.ones(rows, bool))
         zone = self._source.timezone
-        texts = batch[self._time]
+        texts = as_text(batch[self._time])
         where = f"column {self._time!r} of {self._log.where}"
-        self.time_format = self.time_format or detect_time_format(texts, zone, where)
+        self.time_format = self.time_format or detect_time_format(texts[:BATCH_ROWS], zone, where)
         times = read_times(texts, self.time_format, zone)
         plausible = is_plausible(times)
         times[~plausible] = MISSING

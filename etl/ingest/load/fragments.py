@@ -31,10 +31,10 @@ class Fragment(NamedTuple):
     duplicate_lists: Sequence[Path] = ()
 
     def events(
-        self, source: Source, reject: RejectCounter
+        self, source: Source, reject: RejectCounter, encoded: bool = False
     ) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:
-        """Yields batches of its good rows: their source columns as text, and their metadata columns."""
-        return EventParser(self.log, source, self.name, self.day).events(reject, self.part)
+        """Yields batches of its good rows, as `EventParser.events` does."""
+        return EventParser(self.log, source, self.name, self.day).events(reject, self.part, encoded)
 
 
 def stored_fragment(rows: StoredRows, delivery: Delivery) -> Fragment:

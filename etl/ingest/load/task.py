@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickcross.common.columns import DAY, ROW, stored_name
+from clickcross.common.dictionaries import ENCODED, without_unused
 from clickcross.common.threads import prefetched
 from clickcross.etl.ingest.deliveries import FileStats
 from clickcross.etl.ingest.load.corrupt_files import CorruptFile, catch_corrupt_file
@@ -26,7 +27,7 @@ from clickcross.etl.ingest.row_keys.digests import content_digest, value_hashes
 from clickcross.etl.ingest.row_keys.files import KeyWriter, key_writer
 from clickcross.etl.storage.forgotten import Forgotten
 from clickcross.etl.storage.table import DataFile, Table
-from clickcross.features.parsing.column_types import value_types
+from clickcross.features.parsing.column_types import TEXT, value_types
 from clickcross.features.source import Source
 
 
@@ -78,7 +79,7 @@ class IngestTask:
         reject_writer = RejectWriter(self.rejects, stats, self.forgotten)
         reject = RejectCounter(fragment.log.where, self.source, reject_writer)
         duplicates = RowNumbers(fragment.duplicate_lists, ROW)
-        for batch, metadata in fragment.events(self.source, reject):
+        for batch, metadata in fragment.events(self.source, reject, encoded=True):
             row_numbers = metadata[ROW].to_numpy()
             hashes = value_hashes(batch)
             digests = event_digests(hashes, metadata)
@@ -95,8 +96,10 @@ class IngestTask:
             stats.add(FileStats(name=fragment.name, days=days, content=content))
             columns = list(align_columns(batch, self.columns))
             for name, column in zip(self.columns.names, columns, strict=True):
-                stats.cell_types[name] = value_types(column, stats.cell_types.get(name, 0))
-            yield pa.record_batch([*columns, *metadata.columns], schema=schema)
+                if not (known := stats.cell_types.get(name, 0)) & TEXT:
+                    texts = without_unused(column).dictionary if column.type == ENCODED else column
+                    stats.cell_types[name] = value_types(texts, known)
+            yield pa.record_batch([*columns, *metadata.columns], schema.names)
         reject.check_reject_share()
         reject_writer.flush()
 

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from clickcross.common.columns import name_key
+from clickcross.common.dictionaries import map_values
 from clickcross.common.hashing import absorb, hash_text, hash_texts
 from clickcross.features import ragged
 from clickcross.features.parsing.values import entries_of
@@ -35,6 +36,8 @@ def content_digest(digests: np.ndarray, row_numbers: np.ndarray) -> int:
 
 
 def _hash_column(column: pa.Array) -> np.ndarray:
+    if pa.types.is_dictionary(column.type):
+        return map_values(_hash_column, column)
     if pa.types.is_map(column.type):
         column = entries_of(column)
     if pa.types.is_struct(column.type):

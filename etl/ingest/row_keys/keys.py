@@ -12,6 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from clickcross.common.columns import loose_key, name_key
+from clickcross.common.dictionaries import map_values
 from clickcross.common.hashing import FNV_OFFSET, FNV_PRIME, absorb, hash_text, mix, slices_of
 from clickcross.common.kernels import kernel
 
@@ -52,8 +53,11 @@ def row_keys(
         hashes = value_hashes[name_key(name)]
         if pa.types.is_nested(column.type):
             hashes = np.where(column.is_valid().to_numpy(zero_copy_only=False), hashes, hash_text(""))
+        elif pa.types.is_dictionary(column.type):
+            if _may_need_normalizing(*slices_of(column.dictionary)):
+                hashes = map_values(_hash_normalized, column)
         elif _may_need_normalizing(*slices_of(column)):
-            hashes = _normalized_hashes(*slices_of(column.fill_null("")))
+            hashes = _hash_normalized(column)
         _add_values(sums, hash_text(loose_key(name)), hashes, hash_text(""))
 
     def finished(moments: np.ndarray) -> np.ndarray:
@@ -73,6 +77,10 @@ def normalize_numbers(texts: pa.Array) -> pa.Array:
     whole = pl.when(number == number.round()).then(number.cast(pl.Int64, strict=False))
     normalized = pl.coalesce(whole.cast(pl.String), number.round_sig_figs(6).cast(pl.String), text)
     return pl.DataFrame({"text": texts}).select(normalized).to_series().to_arrow().cast(pa.string())
+
+
+def _hash_normalized(texts: pa.Array) -> np.ndarray:
+    return np.asarray(_normalized_hashes(*slices_of(texts.fill_null(""))))
 
 
 @kernel
