@@ -10,7 +10,7 @@ from clickcross.etl.readers.columnar import Avro, Orc, Parquet
 from clickcross.etl.readers.delimited import Delimited
 from clickcross.etl.readers.json_records import JsonRecords
 from clickcross.etl.readers.sparse import Sparse
-from clickcross.etl.readers.text import read_head
+from clickcross.etl.readers.text import TextFile, read_head
 from clickcross.features.source import Source
 
 
@@ -23,23 +23,28 @@ def open_log(path: Path, source: Source, expected: Sequence[str]) -> LogFile:
     Raises:
         InputError: The file is missing, corrupt, of no known format, or repeats a column name.
     """
+    log = open_unscanned(path, source, expected)
+    if isinstance(log, TextFile) and log.is_sparse:
+        with explain_read_errors(path):
+            log = log.with_scans([log.scan(None)])
+    if repeated := first_repeat(log.columns):
+        raise InputError(f"{path} has more than one column named {repeated!r}.")
+    return log
+
+
+def open_unscanned(path: Path, source: Source, expected: Sequence[str]) -> LogFile:
+    """Like `open_log`, but reads no sparse text to its end. Such a reader lacks its columns until it is scanned."""
     with explain_read_errors(path):
         with path.open("rb") as file:
             magic = file.read(4)
         # A header could begin with these letters too.
-        is_orc = magic.startswith(b"ORC") and (path.suffix.lower() == ".orc" or Orc.has_footer(path))
-        log: LogFile
-        if is_orc:
-            log = Orc.open(path)
-        elif magic == b"PAR1":
-            log = Parquet.open(path)
-        elif magic == b"Obj\x01":
-            log = Avro.open(path)
-        else:
-            log = _open_text(path, source, expected)
-    if repeated := first_repeat(log.columns):
-        raise InputError(f"{path} has more than one column named {repeated!r}.")
-    return log
+        if magic.startswith(b"ORC") and (path.suffix.lower() == ".orc" or Orc.has_footer(path)):
+            return Orc.open(path)
+        if magic == b"PAR1":
+            return Parquet.open(path)
+        if magic == b"Obj\x01":
+            return Avro.open(path)
+        return _open_text(path, source, expected)
 
 
 def _open_text(path: Path, source: Source, expected: Sequence[str]) -> LogFile:

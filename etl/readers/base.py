@@ -27,13 +27,17 @@ OnMalformed = Callable[[str, str], None]
 NumberedBatches = Iterator[tuple[pa.RecordBatch, np.ndarray]]
 
 
-class RowGroupRange(NamedTuple):
-    """Some row groups of a file, which a task can read independently."""
+class FilePart(NamedTuple):
+    """A part of a file, which a task can read independently."""
 
-    groups: range
-    first_row: int
-    # Its share of the file's rows.
-    share: float
+    # Row groups, or the bytes of whole lines of text.
+    span: range
+    first_row: int = 0
+    # Its share of the file's rows, and the number of those.
+    share: float = 1
+    file_rows: int = 0
+    # The state in which a text reader reaches it. That is None at the start of the file.
+    state: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,20 +121,18 @@ class LogFile(ABC):
             )
         return name
 
-    def parts(self) -> list[RowGroupRange | None]:
+    def parts(self) -> list[FilePart | None]:
         """Returns the parts that tasks can read independently. None stands for the whole file."""
         return [None] if self.columns else []
 
-    def batches(
-        self, on_malformed: OnMalformed, part: RowGroupRange | None = None
-    ) -> Iterator[pa.RecordBatch]:
+    def batches(self, on_malformed: OnMalformed, part: FilePart | None = None) -> Iterator[pa.RecordBatch]:
         """Yields the rows in order. Skips blank lines, and passes malformed rows to `on_malformed`."""
         with explain_read_errors(self.path):
             for batch in self._batches(on_malformed, part) if self.columns else ():
                 added = (pa.repeat(value, batch.num_rows) for value in self.constants.values())
                 yield pa.record_batch([*batch.columns, *added], self.columns)
 
-    def numbered(self, on_malformed: OnMalformed, part: RowGroupRange | None = None) -> NumberedBatches:
+    def numbered(self, on_malformed: OnMalformed, part: FilePart | None = None) -> NumberedBatches:
         """Yields the rows that are not empty, with their row numbers."""
         first = part.first_row if part else 0
         for batch in map(self._without_empty_rows, self.batches(on_malformed, part)):
@@ -142,7 +144,7 @@ class LogFile(ABC):
         return as_json(row)
 
     @abstractmethod
-    def _batches(self, on_malformed: OnMalformed, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
+    def _batches(self, on_malformed: OnMalformed, part: FilePart | None) -> Iterator[pa.RecordBatch]:
         """Yields the stored columns."""
 
     def _without_empty_rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from clickcross.common.columns import find_column
 from clickcross.common.parquet import opened, parquet_file, read_footer
-from clickcross.etl.readers.base import BATCH_ROWS, LogFile, OnMalformed, RowGroupRange
+from clickcross.etl.readers.base import BATCH_ROWS, FilePart, LogFile, OnMalformed
 
 PART_ROWS = 500_000
 # A batch that is to be dictionary-encoded may be as large as a row group of `events`, which then needs no merging.
@@ -52,20 +52,21 @@ class Parquet(LogFile):
     def with_dictionaries(self) -> Self:
         return replace(self, keeps_dictionaries=True)
 
-    def parts(self) -> list[RowGroupRange | None]:
+    def parts(self) -> list[FilePart | None]:
         metadata = read_footer(self.path)
-        parts = list[RowGroupRange | None]()
+        parts = list[FilePart | None]()
         start = first_row = rows = 0
         for end in range(1, metadata.num_row_groups + 1):
             rows += metadata.row_group(end - 1).num_rows
             if rows >= PART_ROWS or end == metadata.num_row_groups:
-                parts.append(RowGroupRange(range(start, end), first_row, rows / max(metadata.num_rows, 1)))
+                share = rows / max(metadata.num_rows, 1)
+                parts.append(FilePart(range(start, end), first_row, share, metadata.num_rows))
                 start = end
                 first_row += rows
                 rows = 0
         return parts or [None]
 
-    def _batches(self, on_malformed: OnMalformed, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
+    def _batches(self, on_malformed: OnMalformed, part: FilePart | None) -> Iterator[pa.RecordBatch]:
         for batch in self._raw_batches(part):
             selected = batch.select(self.stored.names)
             types = [
@@ -76,9 +77,9 @@ class Parquet(LogFile):
                 selected.columns, schema=pa.schema(zip(self.stored.names, types, strict=True))
             )
 
-    def _raw_batches(self, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
+    def _raw_batches(self, part: FilePart | None) -> Iterator[pa.RecordBatch]:
         metadata = read_footer(self.path)
-        groups = part.groups if part else range(metadata.num_row_groups)
+        groups = part.span if part else range(metadata.num_row_groups)
         first = metadata.row_group(groups[0]) if groups else None
         if not (first and self.keeps_dictionaries and first.num_rows >= BATCH_ROWS):
             with _parquet_file(self.path, metadata=metadata) as file:
@@ -135,7 +136,7 @@ class Orc(LogFile):
         with opened(path) as file:
             return bool(file.read_at(4, max(file.size() - 4, 0)).startswith(b"ORC"))
 
-    def _batches(self, on_malformed: OnMalformed, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
+    def _batches(self, on_malformed: OnMalformed, part: FilePart | None) -> Iterator[pa.RecordBatch]:
         from pyarrow.orc import ORCFile
 
         file = ORCFile(opened(self.path))
@@ -152,7 +153,7 @@ class Avro(LogFile):
         """Reads the schema."""
         return cls(path=path, stored=_read_avro(path, 0).schema)
 
-    def _batches(self, on_malformed: OnMalformed, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
+    def _batches(self, on_malformed: OnMalformed, part: FilePart | None) -> Iterator[pa.RecordBatch]:
         yield from _read_avro(self.path).to_batches(BATCH_ROWS)
 
 

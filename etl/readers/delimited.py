@@ -1,4 +1,4 @@
-"""CSV, TSV and their like. A file is read from its start, since a quoted value may hold line breaks."""
+"""CSV, TSV and their like."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -17,14 +17,14 @@ from clickcross.common.errors import InputError
 from clickcross.common.threads import prefetched
 from clickcross.etl.readers.base import (
     MAX_LINE_BYTES,
-    LogFile,
+    FilePart,
     OnMalformed,
-    RowGroupRange,
+    ignore_malformed,
     row_too_long_error,
 )
 from clickcross.etl.readers.dialect import Dialect, TextLayout, find_layout
-from clickcross.etl.readers.masking import Masker
-from clickcross.etl.readers.text import line_blocks
+from clickcross.etl.readers.masking import Masker, MaskerState
+from clickcross.etl.readers.text import END_OF_FILE, Scan, TextFile, line_blocks
 from clickcross.features.parsing.labels import label_of
 from clickcross.features.parsing.values import bytes_of
 from clickcross.features.source import Source
@@ -35,13 +35,11 @@ MIN_SWALLOWED_ROWS = 3
 
 
 @dataclass(frozen=True)
-class Delimited(LogFile):
+class Delimited(TextFile):
     """A reader of delimited text, in the dialect that the settings give or that the file shows."""
 
     source: Source
     layout: TextLayout
-
-    is_text = True
 
     @classmethod
     def open(cls, path: Path, head: bytes, source: Source, expected: Sequence[str]) -> Delimited:
@@ -56,8 +54,8 @@ class Delimited(LogFile):
 
     def dialect(self) -> Dialect:
         """Returns the dialect, as far as the start of the file shows it."""
-        masker = Masker(self.layout.dialect, len(self.stored))
-        for block in islice(self._data_blocks(), SAMPLED_BLOCKS):
+        masker = self._masker(None)
+        for block in islice(self._data_blocks(None), SAMPLED_BLOCKS):
             masker.mask(block)
         return masker.dialect
 
@@ -87,42 +85,65 @@ class Delimited(LogFile):
 
         return separator.join(quoted(row[name] or "") for name in self.columns[: len(self.stored)])
 
-    def _data_blocks(self) -> Iterator[bytes]:
+    def scan(self, part: FilePart | None) -> Scan:
+        masker = self._masker(part)
+        rows = 0
+        has_failed = False
+        for block in self._whole_rows(masker, part):
+            try:
+                batches = self._block_batches(block, masker, ignore_malformed)
+                rows += sum(len(self._without_empty_rows(batch)) for batch in batches)
+            except InputError:
+                # The fault may be a wrong guess at the start. The state at the end is likely right all the same.
+                has_failed = True
+        return Scan(rows, masker.state, has_failed=has_failed)
+
+    def guess_state(self, certain: MaskerState, previous: MaskerState | None) -> MaskerState:
+        between_rows = MaskerState(certain.dialect, certain.has_masked)
+        if previous is None or previous.dialect != certain.dialect:
+            return between_rows
+        return previous._replace(has_masked=previous.has_masked or certain.has_masked)
+
+    def _masker(self, part: FilePart | None) -> Masker:
+        return Masker((part and part.state) or MaskerState(self.layout.dialect), len(self.stored))
+
+    def _data_blocks(self, part: FilePart | None) -> Iterator[bytes]:
         """Yields the blocks after the header."""
-        skip = self.layout.header_bytes
-        for block in line_blocks(self.path, self.source.encoding):
+        skip = 0 if part and part.span.start else self.layout.header_bytes
+        for block in line_blocks(self.path, self.source.encoding, part):
             if skip < len(block):
                 yield block[skip:]
             skip = max(skip - len(block), 0)
 
-    def _batches(self, on_malformed: OnMalformed, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
-        masker = Masker(self.layout.dialect, len(self.stored))
-        for block in prefetched(self._whole_rows(masker)):
-            rows, malformed = self._parse(block, masker)
-            texts = masker.unmask(pa.array([row.text for row in malformed], pa.string())).tolist()
-            for row, text in zip(malformed, texts, strict=True):
-                self._require_closed_quotes(text)
-                if row.text.replace(masker.delimiter, "").strip():
-                    on_malformed(text, f"the row has {row.actual_columns} fields, not {row.expected_columns}")
-            for batch in rows.to_batches():
-                batch = pa.record_batch(list(map(masker.unmask, batch.columns)), schema=self.stored)
-                for value in _multiline_values(batch):
-                    self._require_closed_quotes(value)
-                yield self._without_headers(batch) if self.layout.header_bytes else batch
+    def _batches(self, on_malformed: OnMalformed, part: FilePart | None) -> Iterator[pa.RecordBatch]:
+        masker = self._masker(part)
+        for block in prefetched(self._whole_rows(masker, part)):
+            yield from self._block_batches(block, masker, on_malformed)
 
-    def _whole_rows(self, masker: Masker) -> Iterator[bytes]:
-        """Yields masked blocks, none of which ends within a row."""
-        rest = b""
-        for block in map(masker.mask, self._data_blocks()):
-            block = rest + block
-            end = masker.end_of_rows(block)
-            rest = block[end:]
-            if len(rest) > MAX_LINE_BYTES:
+    def _block_batches(
+        self, block: bytes, masker: Masker, on_malformed: OnMalformed
+    ) -> Iterator[pa.RecordBatch]:
+        rows, malformed = self._parse(block, masker)
+        texts = masker.unmask(pa.array([row.text for row in malformed], pa.string())).tolist()
+        for row, text in zip(malformed, texts, strict=True):
+            self._require_closed_quotes(text)
+            if row.text.replace(masker.delimiter, "").strip():
+                on_malformed(text, f"the row has {row.actual_columns} fields, not {row.expected_columns}")
+        for batch in rows.to_batches():
+            batch = pa.record_batch(list(map(masker.unmask, batch.columns)), schema=self.stored)
+            for value in _multiline_values(batch):
+                self._require_closed_quotes(value)
+            yield self._without_headers(batch) if self.layout.header_bytes else batch
+
+    def _whole_rows(self, masker: Masker, part: FilePart | None) -> Iterator[bytes]:
+        """Yields masked blocks, none of which ends within a row. A row that spans a cut is the next part's."""
+        for block in map(masker.whole_rows, self._data_blocks(part)):
+            if len(masker.rest) > MAX_LINE_BYTES:
                 raise row_too_long_error(self.path)
-            if end:
-                yield block[:end]
-        if rest:
-            yield rest
+            if block:
+                yield block
+        if masker.rest and (not part or part.span.stop == END_OF_FILE):
+            yield masker.rest
 
     def _parse(self, block: bytes, masker: Masker) -> tuple[pa.Table, list[csv.InvalidRow]]:
         """Returns the rows, and those with the wrong number of fields."""

@@ -4,11 +4,11 @@ import json
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, Self
 
 import numpy as np
 import polars as pl
@@ -19,12 +19,18 @@ from clickcross.common.columns import loose_key, name_key
 from clickcross.common.errors import InputError
 from clickcross.etl.readers.base import (
     MAX_LINE_BYTES,
-    LogFile,
+    FilePart,
     OnMalformed,
-    RowGroupRange,
     row_too_long_error,
 )
-from clickcross.etl.readers.text import duckdb_cursor, line_blocks, nonblank_lines, text_chunks
+from clickcross.etl.readers.text import (
+    Scan,
+    TextFile,
+    duckdb_cursor,
+    line_blocks,
+    nonblank_lines,
+    text_chunks,
+)
 from clickcross.features.parsing.values import as_json, nulled, texts_of
 
 SUFFIXES = {".json", ".jsonl", ".ndjson"}
@@ -37,8 +43,40 @@ IS_NESTED = "coalesce(json_type(json, $1) IN ('ARRAY', 'OBJECT'), false)"
 JsonLayout = Literal["lines", "array", "unstructured"]
 
 
+@dataclass
+class _Keys:
+    """What some records show of a file's keys."""
+
+    # In the order of their first appearance.
+    names: dict[str, None] = field(default_factory=dict)
+    numeric: set[str] = field(default_factory=set)
+    nested: set[str] = field(default_factory=set)
+    # The loose keys that one record spells in two ways, which are therefore two columns.
+    distinct: set[str] = field(default_factory=set)
+    first_malformed: str | None = None
+
+    def add_structure(self, structure: object) -> None:
+        # An empty object has no structure.
+        types = structure if isinstance(structure, dict) else {}
+        self.names |= dict.fromkeys(types)
+        loose = Counter(map(loose_key, {name_key(key): key for key in types}.values()))
+        self.distinct.update(key for key, count in loose.items() if count > 1)
+        self.numeric.update(key for key, json_type in types.items() if json_type in NUMBER_TYPES)
+        self.nested.update(key for key, json_type in types.items() if not isinstance(json_type, str))
+
+    def add_malformed(self, text: str, reason: str) -> None:
+        self.first_malformed = self.first_malformed or text[:60]
+
+    def add(self, later: _Keys) -> None:
+        self.names |= later.names
+        self.numeric |= later.numeric
+        self.nested |= later.nested
+        self.distinct |= later.distinct
+        self.first_malformed = self.first_malformed or later.first_malformed
+
+
 @dataclass(frozen=True)
-class JsonRecords(LogFile):
+class JsonRecords(TextFile):
     """A reader of JSON objects, with a column of text for each key."""
 
     encoding: str
@@ -50,7 +88,6 @@ class JsonRecords(LogFile):
     # The keys that hold lists or objects.
     nested: set[str]
 
-    is_text = True
     is_sparse = True
 
     @property
@@ -67,43 +104,45 @@ class JsonRecords(LogFile):
 
     @classmethod
     def open(cls, path: Path, head: bytes, encoding: str) -> JsonRecords:
-        """Reads the whole file, since a key may first appear in its last record."""
-        layout = _detect_layout(head)
-        keys = dict[str, Any]()
-        numeric = set[str]()
-        nested = set[str]()
-        # The loose keys that one record spells in two ways, which are therefore two columns.
-        distinct = set[str]()
-        malformed = list[str]()
+        """Returns a reader that has yet to be scanned for its keys, which may first appear in its last record."""
+        return cls(encoding, _detect_layout(head), [], set(), set(), path=path, stored=pa.schema([]))
 
-        def keep_first_malformed(text: str, reason: str) -> None:
-            if not malformed:
-                malformed.append(text)
+    @property
+    def is_splittable(self) -> bool:
+        return self.layout == "lines"
 
-        for objects in _objects(path, encoding, layout, keep_first_malformed):
-            for structure in map(json.loads, _select("json_structure(json)", objects).unique().tolist()):
-                # An empty object has no structure.
-                types = structure if isinstance(structure, dict) else {}
-                keys |= types
-                loose = Counter(map(loose_key, {name_key(key): key for key in types}.values()))
-                distinct.update(key for key, count in loose.items() if count > 1)
-                numeric.update(key for key, json_type in types.items() if json_type in NUMBER_TYPES)
-                nested.update(key for key, json_type in types.items() if not isinstance(json_type, str))
-            if len(keys) > MAX_KEYS:
-                raise InputError(f"{path} has over {MAX_KEYS:,} different keys, which is the limit.")
-        if malformed and not keys:
-            raise InputError(f"{path} holds no JSON object for each row, but: {malformed[0][:60]!r}")
+    def scan(self, part: FilePart | None) -> Scan:
+        rows = 0
+        keys = _Keys()
+        for objects in _objects(self.path, self.encoding, self.layout, keys.add_malformed, part):
+            rows += len(objects)
+            for structure in _select("json_structure(json)", objects).unique().tolist():
+                keys.add_structure(json.loads(structure))
+            if len(keys.names) > MAX_KEYS:
+                break
+        return Scan(rows, columns=keys)
+
+    def with_scans(self, scans: Sequence[Scan]) -> Self:
+        keys = _Keys()
+        for scan in scans:
+            keys.add(scan.columns)
+        if len(keys.names) > MAX_KEYS:
+            raise InputError(f"{self.path} has over {MAX_KEYS:,} different keys, which is the limit.")
+        if keys.first_malformed and not keys.names:
+            raise InputError(f"{self.path} holds no JSON object for each row, but: {keys.first_malformed!r}")
         spellings: dict[tuple[str, str], list[str]] = {}
-        for key in keys:
-            exact = name_key(key) if loose_key(key) in distinct else ""
+        for key in keys.names:
+            exact = name_key(key) if loose_key(key) in keys.distinct else ""
             spellings.setdefault((loose_key(key), exact), []).append(key)
         schema = pa.schema([(spelled[0].strip(), pa.string()) for spelled in spellings.values()])
-        return cls(encoding, layout, list(spellings.values()), numeric, nested, path=path, stored=schema)
+        return replace(
+            self, spellings=list(spellings.values()), numeric=keys.numeric, nested=keys.nested, stored=schema
+        )
 
-    def _batches(self, on_malformed: OnMalformed, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
+    def _batches(self, on_malformed: OnMalformed, part: FilePart | None) -> Iterator[pa.RecordBatch]:
         keys = [key for spelled in self.spellings for key in spelled]
         pointers = ["/" + key.replace("~", "~0").replace("/", "~1") for key in keys]
-        for objects in _objects(self.path, self.encoding, self.layout, on_malformed):
+        for objects in _objects(self.path, self.encoding, self.layout, on_malformed, part):
             values = _select("json_extract_string(json, $1)", objects, pointers).flatten()
             columns = {}
             for index, key in enumerate(keys):
@@ -131,10 +170,12 @@ def _detect_layout(head: bytes) -> JsonLayout:
     return "unstructured" if is_joined or lines[:1] == [b"{"] else "lines"
 
 
-def _objects(path: Path, encoding: str, layout: JsonLayout, on_malformed: OnMalformed) -> Iterator[pa.Array]:
+def _objects(
+    path: Path, encoding: str, layout: JsonLayout, on_malformed: OnMalformed, part: FilePart | None
+) -> Iterator[pa.Array]:
     """Yields the texts of the file's objects, in batches."""
     batches = (
-        map(nonblank_lines, line_blocks(path, encoding))
+        map(nonblank_lines, line_blocks(path, encoding, part))
         if layout == "lines"
         else _split_objects(path, encoding, layout)
     )

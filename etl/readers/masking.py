@@ -6,6 +6,7 @@ of \\N and C:\\logs. So characters that must not act are masked as noncharacters
 
 import re
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -21,10 +22,22 @@ ONE_BYTE_SEPARATOR = "\x1f"
 LF, CR = b"\n\r"
 
 
+class MaskerState(NamedTuple):
+    """All that a `Masker` carries from one block to the next."""
+
+    dialect: Dialect
+    has_masked: bool = False
+    # Whether the last block ended within a quoted value.
+    in_quotes: bool = False
+    # The masked start of the row that the last block ended within.
+    rest: bytes = b""
+
+
 class Masker:
     """Masks the blocks of one file, in order, and learns its dialect from them. `width` is the number of columns."""
 
-    def __init__(self, dialect: Dialect, width: int) -> None:
+    def __init__(self, state: MaskerState, width: int) -> None:
+        dialect, self._has_masked, self._in_quotes, self.rest = state
         self.dialect = replace(dialect)
         self._width = width
         separator = dialect.separator
@@ -37,9 +50,17 @@ class Masker:
         self._masks = {text.encode(): chr(FIRST_MASK + index).encode() for index, text in enumerate(special)}
         self._originals = {mask.decode(): text.decode() for text, mask in self._masks.items()}
         self._originals[self.delimiter] = separator
-        self._has_masked = False
-        # Whether the last block ended within a quoted value.
-        self._in_quotes = False
+
+    @property
+    def state(self) -> MaskerState:
+        return MaskerState(replace(self.dialect), self._has_masked, self._in_quotes, self.rest)
+
+    def whole_rows(self, block: bytes) -> bytes:
+        """Masks a block, and returns the rows that end in it. What follows them becomes `rest`."""
+        block = self.rest + self.mask(block)
+        end = self._end_of_rows(block)
+        self.rest = block[end:]
+        return block[:end]
 
     def mask(self, block: bytes) -> bytes:
         """Returns a block of whole lines in the dialect that Arrow parses."""
@@ -81,7 +102,7 @@ class Masker:
         reopened = quote if self._in_quotes else b""
         return re.sub(value, mask_value, reopened + block, flags=re.MULTILINE | re.DOTALL)[len(reopened) :]
 
-    def end_of_rows(self, block: bytes) -> int:
+    def _end_of_rows(self, block: bytes) -> int:
         """Returns where the whole rows of a masked block end. Its last lines may lie within a quoted value."""
         if self.quote.encode() not in block:
             return block.rfind(b"\n") + 1 or block.rfind(b"\r") + 1

@@ -1,17 +1,18 @@
 """The text formats of libffm, libsvm and Vowpal Wabbit. A field or namespace is a column of weighted lists."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import polars as pl
 import pyarrow as pa
 
 from clickcross.common.errors import InputError
-from clickcross.etl.readers.base import LogFile, OnMalformed, RowGroupRange, ignore_malformed
-from clickcross.etl.readers.text import line_blocks, nonblank_lines
+from clickcross.etl.readers.base import FilePart, OnMalformed, ignore_malformed
+from clickcross.etl.readers.text import Scan, TextFile, line_blocks, nonblank_lines
 from clickcross.features.source import Source
 
 SparseFormat = Literal["libffm", "libsvm", "vw"]
@@ -30,13 +31,12 @@ IMPORTANCE = "importance_weight"
 
 
 @dataclass(frozen=True)
-class Sparse(LogFile):
+class Sparse(TextFile):
     """A reader of a libffm, libsvm or Vowpal Wabbit file."""
 
     encoding: str
     file_format: SparseFormat
 
-    is_text = True
     is_sparse = True
 
     @staticmethod
@@ -54,18 +54,28 @@ class Sparse(LogFile):
 
     @classmethod
     def open(cls, path: Path, source: Source, file_format: SparseFormat) -> Sparse:
-        """Reads the whole file, since a field may first appear in its last line."""
-        fields = dict[str, None]()
-        for lines in _valid_lines(path, source.encoding, file_format, ignore_malformed):
-            fields |= dict.fromkeys(_items(lines, file_format)["field"].unique(maintain_order=True))
-            if len(fields) > MAX_FIELDS:
-                raise InputError(f"{path} has over {MAX_FIELDS:,} different fields, which is the limit.")
-        schema = pa.schema([(name, pa.string()) for name in [source.label, *fields]])
-        return cls(source.encoding, file_format, path=path, stored=schema)
+        """Returns a reader that has yet to be scanned for its fields, which may first appear in its last line."""
+        return cls(source.encoding, file_format, path=path, stored=pa.schema([(source.label, pa.string())]))
 
-    def _batches(self, on_malformed: OnMalformed, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
+    def scan(self, part: FilePart | None) -> Scan:
+        rows = 0
+        fields = dict[str, None]()
+        for lines in self._valid_lines(ignore_malformed, part):
+            rows += len(lines)
+            fields |= dict.fromkeys(_items(lines, self.file_format)["field"].unique(maintain_order=True))
+            if len(fields) > MAX_FIELDS:
+                break
+        return Scan(rows, columns=list(fields))
+
+    def with_scans(self, scans: Sequence[Scan]) -> Self:
+        fields = dict.fromkeys(chain.from_iterable(scan.columns for scan in scans))
+        if len(fields) > MAX_FIELDS:
+            raise InputError(f"{self.path} has over {MAX_FIELDS:,} different fields, which is the limit.")
+        return replace(self, stored=pa.schema([*self.stored, *((name, pa.string()) for name in fields)]))
+
+    def _batches(self, on_malformed: OnMalformed, part: FilePart | None) -> Iterator[pa.RecordBatch]:
         label, *fields = self.stored.names
-        for lines in _valid_lines(self.path, self.encoding, self.file_format, on_malformed):
+        for lines in self._valid_lines(on_malformed, part):
             values = (
                 _items(lines, self.file_format).group_by("row", "field").agg(pl.col("text").str.join(" "))
             )
@@ -75,16 +85,13 @@ class Sparse(LogFile):
                 columns[field].scatter(items["row"], items["text"])
             yield from pl.DataFrame(columns).to_arrow().cast(self.stored).to_batches()
 
-
-def _valid_lines(
-    path: Path, encoding: str, file_format: SparseFormat, on_malformed: OnMalformed
-) -> Iterator[pl.DataFrame]:
-    for block in line_blocks(path, encoding):
-        lines = pl.Series("line", nonblank_lines(block))
-        is_valid = lines.str.contains(LINE_PATTERNS[file_format])
-        for line in lines.filter(~is_valid):
-            on_malformed(line, f"the line is not in the format of {file_format}")
-        yield lines.filter(is_valid).to_frame().with_row_index("row")
+    def _valid_lines(self, on_malformed: OnMalformed, part: FilePart | None) -> Iterator[pl.DataFrame]:
+        for block in line_blocks(self.path, self.encoding, part):
+            lines = pl.Series("line", nonblank_lines(block))
+            is_valid = lines.str.contains(LINE_PATTERNS[self.file_format])
+            for line in lines.filter(~is_valid):
+                on_malformed(line, f"the line is not in the format of {self.file_format}")
+            yield lines.filter(is_valid).to_frame().with_row_index("row")
 
 
 def _items(lines: pl.DataFrame, file_format: SparseFormat) -> pl.DataFrame:

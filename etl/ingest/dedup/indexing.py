@@ -20,7 +20,6 @@ from clickcross.etl.ingest.load.corrupt_files import (
 from clickcross.etl.ingest.load.due_files import fragments_in, open_due_files
 from clickcross.etl.ingest.load.event_stats import event_keys
 from clickcross.etl.ingest.load.fragments import Fragment, stored_fragment
-from clickcross.etl.ingest.load.rejected_rows import RejectCounter
 from clickcross.etl.ingest.load.staging import StagedEvents
 from clickcross.etl.ingest.load.stored_rows import StoredRows
 from clickcross.etl.ingest.log_config import LogConfig
@@ -143,7 +142,7 @@ def _write_fragment_keys(
 ) -> FileStats:
     stats = FileStats(name=fragment.name)
     with key_writer(folder, stats) as writer:
-        for batch, metadata in fragment.events(source, RejectCounter(fragment.log.where, source)):
+        for batch, metadata in fragment.events(source, fragment.reject_counter(source)):
             if numbers_by_value:
                 batch = pa.record_batch(list(map(normalize_numbers, batch.columns)), batch.schema.names)
             keys = event_keys(source, fragment.name, batch, value_hashes(batch), metadata)

@@ -21,7 +21,6 @@ from clickcross.common.row_groups import RowGroup, row_groups
 from clickcross.etl.ingest.load.corrupt_files import CorruptFile, catch_corrupt_file, require_no_corrupt_files
 from clickcross.etl.ingest.load.due_files import DueFile, fragments_in
 from clickcross.etl.ingest.load.fragments import Fragment
-from clickcross.etl.ingest.load.rejected_rows import RejectCounter
 from clickcross.etl.spark.tasks import run_tasks
 from clickcross.etl.storage.table import Table
 from clickcross.features.parsing.values import canonical_ids
@@ -80,7 +79,7 @@ def _write_ids(source: Source, path: Path, fragment: Fragment) -> _IdFile:
     column = fragment.log.require(str(source.unique))
     rows_by_day = Counter[date]()
     with parquet_writer(path, ID_SCHEMA) as writer:
-        for batch, metadata in fragment.events(source, RejectCounter(fragment.log.where, source)):
+        for batch, metadata in fragment.events(source, fragment.reject_counter(source)):
             ids = pa.table([metadata[DAY], canonical_ids(batch[column]), metadata[ROW]], schema=ID_SCHEMA)
             writer.write_table(ids)
             rows_by_day.update({row["values"]: row["counts"] for row in pc.value_counts(ids[DAY]).tolist()})

@@ -11,6 +11,7 @@ import pyarrow as pa
 from clickcross.common.columns import name_key, require_column
 from clickcross.common.errors import InputError
 from clickcross.common.parquet import opened
+from clickcross.common.paths import is_remote
 from clickcross.etl.ingest.deliveries import Deliveries, Delivery
 from clickcross.etl.ingest.load.corrupt_files import (
     CorruptFile,
@@ -22,8 +23,9 @@ from clickcross.etl.ingest.load.fragments import Fragment
 from clickcross.etl.ingest.log_config import LogConfig
 from clickcross.etl.ingest.plan import delivery_of
 from clickcross.etl.ingest.sources.discovery import SourceFile
-from clickcross.etl.readers.base import LogFile
+from clickcross.etl.readers.base import FilePart, LogFile
 from clickcross.etl.readers.compression import is_compressed
+from clickcross.etl.readers.splitting import TextSplit
 from clickcross.etl.spark.tasks import run_tasks
 from clickcross.features.parsing.values import text_type
 from clickcross.features.source import Source
@@ -69,11 +71,11 @@ def open_due_files(
     return due
 
 
-def fragments_of(file: SourceFile, log: LogFile) -> list[Fragment]:
-    """Divides an opened file into the fragments that tasks can read independently."""
+def fragments_of(file: SourceFile, log: LogFile, parts: Sequence[FilePart] = ()) -> list[Fragment]:
+    """Divides an opened file into the fragments that tasks can read independently: these parts, or its own."""
     return [
         Fragment(file.name, log, file.day, round(file.size * (part.share if part else 1)), part)
-        for part in log.parts()
+        for part in parts or log.parts()
     ]
 
 
@@ -168,11 +170,38 @@ def _describe_type(stored_type: str) -> str:
 
 def _open_all(files: Sequence[SourceFile], logs: LogConfig) -> list[list[Fragment]]:
     open_file = partial(_open_file, logs.source, logs.expected_columns)
-    large = [file for file in files if file.size > DRIVER_BYTES and not file.table]
-    by_tasks = dict(zip((file.name for file in large), run_tasks("Opening", open_file, large), strict=True))
+    large = {file.name: file for file in files if _is_slow_to_open(file)}
+    results = run_tasks(
+        "Opening", partial(_open_or_cut, logs.source, logs.expected_columns), list(large.values())
+    )
+    by_tasks = {
+        name: result for name, result in zip(large, results, strict=True) if not isinstance(result, TextSplit)
+    }
+    splits = {
+        name: result for name, result in zip(large, results, strict=True) if isinstance(result, TextSplit)
+    }
+    TextSplit.scan_all(list(splits.values()), partial(run_tasks, "Scanning"))
+    for name, split in splits.items():
+        if scanned := split.result():
+            log, parts = scanned
+            by_tasks[name] = fragments_of(large[name], log.with_constants(large[name].constants), parts)
+    unsplit = [name for name in splits if name not in by_tasks]
+    by_tasks |= zip(unsplit, run_tasks("Opening", open_file, [large[name] for name in unsplit]), strict=True)
     return require_no_corrupt_files(
         by_tasks[file.name] if file.name in by_tasks else open_file(file) for file in files
     )
+
+
+def _is_slow_to_open(file: SourceFile) -> bool:
+    is_local_parquet = file.path.suffix == ".parquet" and not is_remote(file.path)
+    return file.size > DRIVER_BYTES and not (file.table or is_local_parquet)
+
+
+def _open_or_cut(
+    source: Source, expected: Sequence[str], file: SourceFile
+) -> list[Fragment] | TextSplit | CorruptFile:
+    split = catch_corrupt_file(file.name, partial(TextSplit.of, file.path, file.size, source, expected))
+    return split or _open_file(source, expected, file)
 
 
 def _open_file(source: Source, expected: Sequence[str], file: SourceFile) -> list[Fragment] | CorruptFile:

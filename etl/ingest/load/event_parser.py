@@ -12,7 +12,7 @@ from clickcross.common.columns import DAY, FILE, LABEL, ORDER, ROW, TIME, WEIGHT
 from clickcross.common.dictionaries import ENCODED, encode_texts, has_repeats
 from clickcross.common.row_order import UNDATED, row_order
 from clickcross.etl.ingest.load.rejected_rows import RejectCounter
-from clickcross.etl.readers.base import BATCH_ROWS, LogFile, OnMalformed, RowGroupRange
+from clickcross.etl.readers.base import BATCH_ROWS, FilePart, LogFile, OnMalformed, ignore_malformed
 from clickcross.features.parsing.labels import NOT_BINARY, LabelReader
 from clickcross.features.parsing.numbers import parse_numbers
 from clickcross.features.parsing.times import (
@@ -80,13 +80,15 @@ class EventParser:
         self.time_format = source.time_format
 
     def events(
-        self, reject: RejectCounter, part: RowGroupRange | None = None, encoded: bool = False
+        self, reject: RejectCounter, part: FilePart | None = None, encoded: bool = False
     ) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:
         """Yields batches of the good rows: their source columns as text, and their metadata columns.
 
         Args:
             encoded: Whether texts that repeat are dictionary-encoded.
         """
+        if part and part.span.start and self._log.is_text:
+            self._parse_first_rows()
         log = self._log.with_dictionaries() if encoded else self._log
         for raw, row_numbers in log.numbered(reject, part):
             if raw.num_rows:
@@ -96,6 +98,13 @@ class EventParser:
                 batch, metadata = self._parse(batch, row_numbers, reject)
                 reject.accept(batch.num_rows)
                 yield batch, metadata
+
+    def _parse_first_rows(self) -> None:
+        """Learns the time format and the labels' spellings from the file's first batch, as a whole read would."""
+        for batch, row_numbers in self._log.numbered(ignore_malformed):
+            if batch.num_rows:
+                self._parse(batch, row_numbers, ignore_malformed)
+                return
 
     def _parse(
         self, batch: pa.RecordBatch, row_numbers: np.ndarray, reject: OnMalformed

@@ -14,21 +14,25 @@ from clickcross.etl.ingest.deliveries import Delivery
 from clickcross.etl.ingest.load.event_parser import EventParser
 from clickcross.etl.ingest.load.rejected_rows import RejectCounter
 from clickcross.etl.ingest.load.stored_rows import StoredRows
-from clickcross.etl.readers.base import LogFile, RowGroupRange
+from clickcross.etl.readers.base import FilePart, LogFile, OnMalformed, ignore_malformed
 from clickcross.features.source import Source
 
 
 class Fragment(NamedTuple):
-    """What one task reads of a log file: all of it, or some row groups of a Parquet file."""
+    """What one task reads of a log file: all of it, or a part."""
 
     # The log file's name.
     name: str
     log: LogFile
     day: date | None
     size: int
-    part: RowGroupRange | None
+    part: FilePart | None
     # Files that list the numbers of its rows whose id is a duplicate.
     duplicate_lists: Sequence[Path] = ()
+
+    def reject_counter(self, source: Source, on_reject: OnMalformed = ignore_malformed) -> RejectCounter:
+        """Returns a new counter of its bad rows."""
+        return RejectCounter(self.log.where, source, on_reject, self.part)
 
     def events(
         self, source: Source, reject: RejectCounter, encoded: bool = False

@@ -1,21 +1,25 @@
 """Staging: the Spark job that writes the due files' rows as data files of `events`, without committing them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from clickcross.common.columns import find_column
-from clickcross.etl.ingest.deliveries import Deliveries, Delivery
-from clickcross.etl.ingest.load.corrupt_files import require_no_corrupt_files
+from clickcross.etl.ingest.deliveries import Deliveries, Delivery, FileStats
+from clickcross.etl.ingest.load.corrupt_files import CorruptFile, catch_corrupt_file, require_no_corrupt_files
 from clickcross.etl.ingest.load.due_files import DueFile, fragments_in, merged_columns, opened_logs
 from clickcross.etl.ingest.load.fragments import Fragment
-from clickcross.etl.ingest.load.task import IngestTask, events_schema
+from clickcross.etl.ingest.load.rejected_rows import require_few_rejects
+from clickcross.etl.ingest.load.task import FragmentOutput, IngestTask, events_schema
 from clickcross.etl.ingest.log_config import LogConfig
 from clickcross.etl.spark.tasks import run_tasks
 from clickcross.etl.storage.table import DataFile
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.parsing.values import text_type
+from clickcross.features.source import Source
 
 # Small files share a task, so that they make few Delta files. These are sizes as stored.
 TARGET_TASKS = 16
@@ -60,10 +64,25 @@ def stage_events(
         delivery.present = after.column_mask(name for log in opened for name in log.columns)
         delivery.typed = after.column_mask(name for log in opened for name in log.typed)
         deliveries[due_file.name] = delivery
-    for stats in require_no_corrupt_files(stats for result in results for stats in result.stats):
+    by_file = defaultdict[str, list[FragmentOutput]](list)
+    for output in (output for result in results for output in result.fragments):
+        by_file[output.stats.name].append(output)
+    for stats in require_no_corrupt_files(_file_stats(outputs, logs.source) for outputs in by_file.values()):
         deliveries[stats.name].add(stats)
     files = [file for result in results for file in result.files]
     return StagedEvents(deliveries, files, after.columns, events_schema(task.columns))
+
+
+def _file_stats(outputs: Sequence[FragmentOutput], source: Source) -> FileStats | CorruptFile:
+    """Sums up the fragments of one file. Its first fault ends it, as it would end a read of the whole file."""
+    stats = FileStats(name=outputs[0].stats.name)
+    for output in outputs:
+        stats.add(output.stats)
+        if output.corrupt:
+            return output.corrupt._replace(days=stats.main_days)
+    counts = [output.rejects for output in outputs]
+    corrupt = catch_corrupt_file(stats.name, partial(require_few_rejects, counts, source))
+    return corrupt._replace(days=stats.main_days) if corrupt else stats
 
 
 def _written_columns(columns: dict[str, str], due: Sequence[DueFile]) -> pa.Schema:

@@ -13,7 +13,7 @@ from clickcross.common.columns import FILE, ROW, find_column, stored_name
 from clickcross.common.parquet import read_parquet
 from clickcross.common.row_groups import RowGroup, row_groups
 from clickcross.etl.ingest.deliveries import Deliveries
-from clickcross.etl.readers.base import LogFile, NumberedBatches, OnMalformed, RowGroupRange
+from clickcross.etl.readers.base import FilePart, LogFile, NumberedBatches, OnMalformed
 from clickcross.etl.storage.table import Snapshot
 
 
@@ -53,7 +53,7 @@ class StoredRows(LogFile):
     def typed(self) -> list[str]:
         return self.typed_columns
 
-    def numbered(self, on_malformed: OnMalformed, part: RowGroupRange | None = None) -> NumberedBatches:
+    def numbered(self, on_malformed: OnMalformed, part: FilePart | None = None) -> NumberedBatches:
         selected = None if self.selection is None else pa.concat_tables(map(read_parquet, self.selection))
         columns = list(map(stored_name, self.stored.names))
         for group in self.groups:
@@ -70,5 +70,5 @@ class StoredRows(LogFile):
                 batch = pa.record_batch([values[column] for column in columns], self.stored.names)
                 yield batch.filter(wanted), np.asarray(row_numbers.filter(wanted))
 
-    def _batches(self, on_malformed: OnMalformed, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
+    def _batches(self, on_malformed: OnMalformed, part: FilePart | None) -> Iterator[pa.RecordBatch]:
         return (batch for batch, _ in self.numbered(on_malformed, part))

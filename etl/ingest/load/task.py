@@ -21,7 +21,7 @@ from clickcross.etl.ingest.load.event_files import DayWriter, align_columns, day
 from clickcross.etl.ingest.load.event_parser import METADATA_SCHEMA
 from clickcross.etl.ingest.load.event_stats import event_digests, event_keys, stats_by_day
 from clickcross.etl.ingest.load.fragments import Fragment, RowNumbers
-from clickcross.etl.ingest.load.rejected_rows import RejectCounter, RejectWriter
+from clickcross.etl.ingest.load.rejected_rows import RejectCount, RejectCounter, RejectWriter
 from clickcross.etl.ingest.load.stored_rows import StoredRows
 from clickcross.etl.ingest.row_keys.digests import content_digest, value_hashes
 from clickcross.etl.ingest.row_keys.files import KeyWriter, key_writer
@@ -36,10 +36,18 @@ def events_schema(columns: pa.Schema) -> pa.Schema:
     return pa.schema([*(field.with_name(stored_name(field.name)) for field in columns), *METADATA_SCHEMA])
 
 
-class TaskOutput(NamedTuple):
-    """The stats of each fragment of a task, and the data files that it wrote."""
+class FragmentOutput(NamedTuple):
+    """What a task made of one fragment, as far as it could be read."""
 
-    stats: list[FileStats | CorruptFile]
+    stats: FileStats
+    rejects: RejectCount
+    corrupt: CorruptFile | None
+
+
+class TaskOutput(NamedTuple):
+    """The output of each fragment of a task, and the data files that it wrote."""
+
+    fragments: list[FragmentOutput]
     files: list[DataFile]
 
 
@@ -58,26 +66,32 @@ class IngestTask:
     first_day: date
 
     def __call__(self, fragments: Sequence[Fragment]) -> TaskOutput:
-        results = list[FileStats | CorruptFile]()
+        results = []
         with day_writer(self.events, events_schema(self.columns)) as writer:
             for fragment in fragments:
                 stats = FileStats(name=fragment.name)
-                corrupt = catch_corrupt_file(fragment.name, partial(self._write, fragment, stats, writer))
-                results.append(corrupt._replace(days=stats.main_days) if corrupt else stats)
+                reject_writer = RejectWriter(self.rejects, stats, self.forgotten)
+                reject = fragment.reject_counter(self.source, reject_writer)
+                corrupt = catch_corrupt_file(
+                    fragment.name, partial(self._write, fragment, stats, reject, writer)
+                )
+                if not corrupt:
+                    reject_writer.flush()
+                results.append(FragmentOutput(stats, reject.count, corrupt))
         return TaskOutput(results, writer.files)
 
-    def _write(self, fragment: Fragment, stats: FileStats, writer: DayWriter) -> None:
+    def _write(self, fragment: Fragment, stats: FileStats, reject: RejectCounter, writer: DayWriter) -> None:
         # The SQL step keys the rows before its query, and stored rows have their keys already.
         has_keys = self.source.sql or isinstance(fragment.log, StoredRows)
         with nullcontext() if has_keys else key_writer(self.key_folder, stats) as keys:
-            for batch in prefetched(self._read(fragment, stats, keys)):
+            for batch in prefetched(self._read(fragment, stats, reject, keys)):
                 writer.write(batch)
 
-    def _read(self, fragment: Fragment, stats: FileStats, keys: KeyWriter | None) -> Iterator[pa.RecordBatch]:
+    def _read(
+        self, fragment: Fragment, stats: FileStats, reject: RejectCounter, keys: KeyWriter | None
+    ) -> Iterator[pa.RecordBatch]:
         """Yields the fragment's rows as `events` stores them, and accounts for every row in `stats`."""
         schema = events_schema(self.columns)
-        reject_writer = RejectWriter(self.rejects, stats, self.forgotten)
-        reject = RejectCounter(fragment.log.where, self.source, reject_writer)
         duplicates = RowNumbers(fragment.duplicate_lists, ROW)
         for batch, metadata in fragment.events(self.source, reject, encoded=True):
             row_numbers = metadata[ROW].to_numpy()
@@ -100,8 +114,6 @@ class IngestTask:
                     texts = without_unused(column).dictionary if column.type == ENCODED else column
                     stats.cell_types[name] = value_types(texts, known)
             yield pa.record_batch([*columns, *metadata.columns], schema.names)
-        reject.check_reject_share()
-        reject_writer.flush()
 
     def _rows_to_keep(
         self, batch: pa.RecordBatch, metadata: pa.RecordBatch, is_duplicate: np.ndarray, stats: FileStats

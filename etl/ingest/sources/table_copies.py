@@ -17,7 +17,7 @@ from clickcross.common.errors import ClickcrossError
 from clickcross.common.parquet import parquet_writer
 from clickcross.etl.ingest.sources.discovery import SourceFile
 from clickcross.etl.ingest.sources.tables import SourceTable, TableFile, location_of
-from clickcross.etl.readers.base import LogFile, OnMalformed, RowGroupRange
+from clickcross.etl.readers.base import FilePart, LogFile, OnMalformed
 from clickcross.etl.readers.columnar import Parquet
 from clickcross.etl.spark.session import session, started_by_clickcross
 from clickcross.etl.spark.tasks import map_in_arrow, spark_job_group
@@ -41,17 +41,17 @@ class TableCopy(LogFile):
 
     blocks: list[BlockCopy]
 
-    def parts(self) -> list[RowGroupRange | None]:
+    def parts(self) -> list[FilePart | None]:
         total = sum(block.rows for block in self.blocks)
-        parts = list[RowGroupRange | None]()
+        parts = list[FilePart | None]()
         first_row = 0
         for index, block in enumerate(self.blocks):
-            parts.append(RowGroupRange(range(index, index + 1), first_row, block.rows / total))
+            parts.append(FilePart(range(index, index + 1), first_row, block.rows / total, total))
             first_row += block.rows
         return parts
 
-    def _batches(self, on_malformed: OnMalformed, part: RowGroupRange | None) -> Iterator[pa.RecordBatch]:
-        for index in part.groups if part else range(len(self.blocks)):
+    def _batches(self, on_malformed: OnMalformed, part: FilePart | None) -> Iterator[pa.RecordBatch]:
+        for index in part.span if part else range(len(self.blocks)):
             yield from Parquet.open(self.blocks[index].path).batches(on_malformed)
 
 

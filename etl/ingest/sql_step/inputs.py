@@ -1,5 +1,6 @@
 """The inputs of the SQL step: Parquet copies of the logs and the side tables, typed as Spark should see them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from clickcross.etl.ingest.load.corrupt_files import (
 )
 from clickcross.etl.ingest.load.due_files import DueFile, fragments_in, fragments_of
 from clickcross.etl.ingest.load.fragments import Fragment, RowNumbers
-from clickcross.etl.ingest.load.rejected_rows import RejectCounter, RejectWriter
+from clickcross.etl.ingest.load.rejected_rows import RejectCount, RejectWriter, require_few_rejects
 from clickcross.etl.ingest.log_config import LogConfig
 from clickcross.etl.ingest.row_keys.digests import content_digest, row_digests, value_hashes
 from clickcross.etl.ingest.row_keys.files import key_writer
@@ -67,8 +68,8 @@ class WrittenInput(NamedTuple):
 
     path: Path
     stats: FileStats
-    # The good rows that were read, including those that the copy leaves out.
-    rows: int
+    # Its good rows include those that the copy leaves out.
+    count: RejectCount
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,15 @@ class QueryInputWriter:
 
     def run(self, inputs: Sequence[QueryInput]) -> list[WrittenInput]:
         """Writes the inputs in Spark tasks. Raises `CorruptFilesError` for those that cannot be read."""
-        return require_no_corrupt_files(run_tasks("Reading", self, inputs))
+        written = require_no_corrupt_files(run_tasks("Reading", self, inputs))
+        counts = defaultdict[str, list[RejectCount]](list)
+        for copy in written:
+            counts[copy.stats.name].append(copy.count)
+        require_no_corrupt_files(
+            catch_corrupt_file(name, partial(require_few_rejects, parts, self.source))
+            for name, parts in counts.items()
+        )
+        return written
 
     def __call__(self, query_input: QueryInput) -> WrittenInput | CorruptFile:
         fragment, schema, index, withheld = query_input
@@ -103,7 +112,7 @@ class QueryInputWriter:
             for batch, _ in fragment.log.numbered(refuse, fragment.part):
                 writer.write_batch(pa.record_batch(list(cast_columns(batch, schema, [])), schema=schema))
                 rows += batch.num_rows
-        return WrittenInput(path, FileStats(name=fragment.name), rows)
+        return WrittenInput(path, FileStats(name=fragment.name), RejectCount(fragment.log.where, rows, 0, ""))
 
     def _write_log(
         self, fragment: Fragment, schema: pa.Schema, index: int, withheld_lists: Sequence[Path]
@@ -111,7 +120,7 @@ class QueryInputWriter:
         path = self.scratch / uuid4().hex
         stats = FileStats(name=fragment.name)
         reject_writer = RejectWriter(self.rejects, stats, self.forgotten)
-        reject = RejectCounter(fragment.log.where, self.source, reject_writer)
+        reject = fragment.reject_counter(self.source, reject_writer)
         schema_with_id = schema.append(pa.field(ROW_ID, pa.int64()))
         withheld = RowNumbers(withheld_lists, "new_row")
         with (
@@ -128,9 +137,8 @@ class QueryInputWriter:
                 left_out = withheld.contains(row_numbers)
                 left_out |= self.forgotten.holds_row_keys(keys.dated) | self.forgotten.in_logs.rows_in(batch)
                 writer.write_batch(typed.filter(~left_out) if left_out.any() else typed)
-        reject.check_reject_share()
         reject_writer.flush()
-        return WrittenInput(path, stats, reject.accepted)
+        return WrittenInput(path, stats, reject.count)
 
     def _keys_and_content(
         self, fragment: Fragment, batch: pa.RecordBatch, row_numbers: np.ndarray

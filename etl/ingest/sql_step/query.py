@@ -36,7 +36,7 @@ from clickcross.etl.ingest.sql_step.inputs import (
     write_side_tables,
 )
 from clickcross.etl.ingest.sql_step.schemas import FRAGMENT_INDEX, ROW_BITS, ROW_ID
-from clickcross.etl.readers.base import LogFile, NumberedBatches, OnMalformed, RowGroupRange
+from clickcross.etl.readers.base import FilePart, LogFile, NumberedBatches, OnMalformed
 from clickcross.etl.readers.columnar import Parquet
 from clickcross.etl.spark.session import session
 from clickcross.etl.spark.tasks import map_in_arrow, spark_job_group
@@ -81,7 +81,7 @@ class QueryResult(Parquet):
         passed_through = (find_column(name, self.stored.names) for name in self.origin.typed)
         return list({*super().typed, *filter(None, passed_through)})
 
-    def numbered(self, on_malformed: OnMalformed, part: RowGroupRange | None = None) -> NumberedBatches:
+    def numbered(self, on_malformed: OnMalformed, part: FilePart | None = None) -> NumberedBatches:
         last = -1
         for batch in self._raw_batches(part):
             row_numbers = batch[ROW_ID].to_numpy() & ((1 << ROW_BITS) - 1)
@@ -150,7 +150,7 @@ def _with_results(
         fragment = query_input.fragment
         due_file = by_name[fragment.name]
         result = results.get(index)
-        copy.stats.filtered = copy.rows - (read_footer(result).num_rows if result else 0)
+        copy.stats.filtered = copy.count.accepted - (read_footer(result).num_rows if result else 0)
         due_file.delivery.add(copy.stats)
         if result:
             due_file.fragments.append(fragment._replace(log=QueryResult.of(fragment.log, result), part=None))

@@ -24,7 +24,7 @@ def ingest_in_process(path, folder):
     columns = pa.schema([(name, pa.string()) for name in log.columns])
     task = IngestTask(source, columns, warehouse.events, warehouse.rejects, folder, NOTHING, date.min)
     output = task([Fragment("log", log, None, 0, None)])
-    return output.stats[0], [warehouse.events.path / file.path for file in output.files]
+    return output.fragments[0].stats, [warehouse.events.path / file.path for file in output.files]
 
 
 def test_a_file_holds_the_texts_of_its_own_rows_alone_however_the_log_was_encoded(tmp_path, monkeypatch):
