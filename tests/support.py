@@ -47,6 +47,8 @@ CONFIG = {
     "model": {"name": "lr", "hidden": [16, 8], "embedding_dim": 4},
     "train": {"epochs": 2},
 }
+# So many linear weights that ranks shard them.
+SHARDED_CROSSES = CONFIG["crosses"] | {"device_x_slot": {"of": ["device", "slot"], "buckets": 300_000}}
 
 
 def day(number):

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 from clusters import running, wait_until
-from support import BIN, Project
+from support import BIN, SHARDED_CROSSES, Project
 
 from clickcross import jobs
 from clickcross.serving.bundle import Manifest
@@ -47,7 +47,7 @@ def hosts(tmp_path_factory):
 
 @pytest.fixture
 def ready(tmp_path):
-    project = Project(tmp_path, train=TRAIN).deliver_days(range(2))
+    project = Project(tmp_path, train=TRAIN, crosses=SHARDED_CROSSES).deliver_days(range(2))
     jobs.ingest(project.config)
     jobs.features(project.config)
     return project
@@ -115,7 +115,7 @@ def test_a_launcher_trains_across_hosts_and_prints_one_result(hosts, ready, laun
     ("launcher", "frozen"), [("torchrun", True), ("horovodrun", True), ("torchrun", False)]
 )
 def test_a_frozen_or_dead_rank_ends_the_job_and_one_rank_resumes_it(hosts, ready, launcher, frozen):
-    ready.configure(train=TRAIN | {"epochs": 40})
+    ready.configure(train=TRAIN | {"epochs": 40}, crosses=SHARDED_CROSSES)
     with launched(launcher, hosts, ready) as launchers:
         wait_until(lambda: any(ready.warehouse.glob("models/_training/*/checkpoint.safetensors")))
         first, other = sorted(

@@ -1,13 +1,14 @@
 """`clickcross train --workers 2`, on each backend."""
 
 import json
+import os
 import subprocess
 import time
 from ipaddress import ip_address
 
 import psutil
 import pytest
-from support import BIN, Project, listening_addresses
+from support import BIN, SHARDED_CROSSES, Project, listening_addresses
 
 from clickcross import jobs
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def ready(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("ranks")).deliver_days(range(2))
+    project = Project(tmp_path_factory.mktemp("ranks"), crosses=SHARDED_CROSSES).deliver_days(range(2))
     return project, jobs.run(project.config, model="dcn", promote=False)
 
 
@@ -36,7 +37,9 @@ def test_the_command_trains_on_two_ranks_and_listens_only_on_loopback(ready, bac
     ]
     addresses = set()
     with subprocess.Popen(
-        [*command, "--set", "train.device=cpu"], cwd=project.folder, stdout=subprocess.PIPE
+        [*command, "--set", "train.device=cpu", "--set", "train.checkpoint_every=0s"],
+        cwd=project.folder,
+        stdout=subprocess.PIPE,
     ) as process:
         watched = psutil.Process(process.pid)
         while process.poll() is None:
@@ -45,4 +48,5 @@ def test_the_command_trains_on_two_ranks_and_listens_only_on_loopback(ready, bac
         result = json.load(process.stdout)
     assert (result["workers"], result["transport"], result["rows"]) == (2, f"{backend}/gloo", alone.rows)
     assert result["metrics"]["logloss"] == pytest.approx(alone.metrics["logloss"], abs=0.02)
+    assert set(os.listdir(result["path"])) == set(os.listdir(alone.path))
     assert addresses and all(ip_address(address).is_loopback for address in addresses)
