@@ -4,16 +4,15 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import training_speed
+from benchmarks import feature_speed, training_speed
 from benchmarks.lines import Line, rated, timed
 from benchmarks.measuring import COMMAND, command, measure, seconds_of
-from benchmarks.projects import WARM_UP_ROWS, with_table_of, write_project
+from benchmarks.projects import WARM_UP_ROWS, set_aside, with_table_of, write_project
 from clickcross.common.row_order import DRAW_BITS
 from clickcross.serving.bundle import Manifest
 
@@ -60,6 +59,10 @@ class Comparisons:
         yield timed("count, fit and encode", without, "Spark ML", peer["seconds"], 8)
         yield timed("the same with `cross_stats`", ours["seconds"], "Spark ML", peer["seconds"], 6)
 
+    def polars(self) -> Iterator[Line]:
+        yield from feature_speed.from_logs(self._project(self.rows // 16), self._project(self.rows))
+        yield feature_speed.next_day(self._window_and_a_day, WINDOW_DAYS)
+
     def end_to_end(self) -> Iterator[Line]:
         config = self._project(self.rows)
         measure("ours.delete_warehouse", config)
@@ -67,13 +70,13 @@ class Comparisons:
 
     def next_day(self) -> Iterator[Line]:
         """The window is full before the day comes, and the stack retrains on the same days."""
-        config = self._project(self.rows // 4 * (WINDOW_DAYS + 1), days=WINDOW_DAYS + 1)
+        config = self._window_and_a_day
         oldest, *_, newest = sorted(config.with_name("logs").iterdir())
         window = f"--set=train.window={WINDOW_DAYS}d"
         measure("ours.delete_warehouse", config)
-        with _set_aside(newest):
+        with set_aside(newest):
             command("run", "-c", config, window)
-        with _set_aside(oldest):
+        with set_aside(oldest):
             line = self._against_the_stack(
                 "the next day, warm", config, 15, window, "--set=retrain.mode=warm"
             )
@@ -192,6 +195,10 @@ class Comparisons:
             self.folder / "-".join(map(str, [rows, *options.values()])), rows, self.seed, **options
         )
 
+    @property
+    def _window_and_a_day(self) -> Path:
+        return self._project(self.rows // 4 * (WINDOW_DAYS + 1), days=WINDOW_DAYS + 1)
+
     @cached_property
     def _models(self) -> Path:
         return _with_compiled_kernels(self._with_table_of(900_000))
@@ -219,10 +226,3 @@ def _with_compiled_kernels(config: Path) -> Path:
     """Trains a small model, since the first training on a machine compiles the kernels."""
     measure("ours.train", config, "wide_deep", "model.embedding_dim=4", "model.hidden=[128, 128]")
     return config
-
-
-@contextmanager
-def _set_aside(log: Path) -> Iterator[None]:
-    aside = log.rename(log.parents[1] / log.name)
-    yield
-    aside.rename(log)

@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks.criteo_like import IDS
 from benchmarks.measuring import peak_memory, seconds_of
+from benchmarks.projects import set_aside
 from clickcross import jobs
 from clickcross.features.encoding.encoding import Encoding
 
@@ -40,12 +41,35 @@ def features(warm_up: Path, config: Path) -> dict[str, Any]:
         started = time.perf_counter()
         built = jobs.features(project)
     seconds = time.perf_counter() - started
-    encoding = Encoding.load(config.with_name("warehouse") / "vocabulary" / f"encoding={built.encoding}")
+    folder = _encoding_folder(config, built.encoding)
+    encoding = Encoding.load(folder)
     return {
         "seconds": seconds,
         "stages": built.seconds,
+        "encoding": folder,
         "kept_values": sum(len(encoding.vocabularies[name]) for name in IDS),
     }
+
+
+def next_day(config: Path, newest_log: Path, *overrides: str) -> dict[str, Any]:
+    """Returns the seconds of `ingest` and `features` for the newest day, after a `run` on the days before it."""
+    loaded = jobs.load_config(config, ["retrain.mode=warm", "model.name=lr", *overrides])
+    delete_warehouse(config)
+    with set_aside(newest_log):
+        jobs.run(loaded)
+    started = time.perf_counter()
+    ingested = jobs.ingest(loaded)
+    built = jobs.features(loaded)
+    return {
+        "seconds": time.perf_counter() - started,
+        "stages": ingested.seconds | built.seconds,
+        "encoded": built.encoded,
+        "encoding": _encoding_folder(config, built.encoding),
+    }
+
+
+def _encoding_folder(config: Path, encoding_id: str) -> Path:
+    return jobs.load_config(config).open_warehouse().encoding_folder(encoding_id)
 
 
 def train(config: Path, model: str, *overrides: str) -> dict[str, Any]:

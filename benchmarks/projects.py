@@ -2,7 +2,7 @@
 
 import gzip
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, date, datetime
 from itertools import chain, groupby
 from pathlib import Path
@@ -76,6 +76,14 @@ def write_tables(path: Path, tables: Iterator[pa.Table]) -> None:
         stack.enter_context(writer)
         for table in chain([first], tables):
             writer.write_table(table)
+
+
+@contextmanager
+def set_aside(log: Path) -> Iterator[None]:
+    """Keeps a log file out of its project within the block."""
+    aside = log.rename(log.parents[1] / log.name)
+    yield
+    aside.rename(log)
 
 
 def _day_of(chunk: pa.Table) -> date:

@@ -5,14 +5,18 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from clickcross.common.hashing import hash_texts, slices_of
 from clickcross.common.kernels import kernel
+from clickcross.common.prefetch import AHEAD, prefetch
 
 ENCODED = pa.dictionary(pa.int32(), pa.string())
 # A column whose first values hardly ever repeat, such as a request's id, gains nothing from a dictionary.
 SAMPLE_VALUES = 4096
 MAX_DISTINCT_SHARE = 0.995
+# Past this many rows, the cost for each row outweighs that for each call.
+LONG_COLUMN = 16_384
 
 
 def has_repeats(column: pa.Array) -> bool:
@@ -31,7 +35,7 @@ def encode_texts(texts: pa.Array) -> pa.DictionaryArray:
 
 def without_unused(column: pa.DictionaryArray) -> pa.DictionaryArray:
     """Returns the column with only the entries that its rows use, in the order of their first use."""
-    codes = _codes_of(column)
+    codes = codes_of(column)
     if _are_in_order(codes, len(column.dictionary)):
         return column
     codes, used = _renumber(codes, len(column.dictionary))
@@ -41,21 +45,37 @@ def without_unused(column: pa.DictionaryArray) -> pa.DictionaryArray:
 def map_values(function: Callable[[pa.Array], np.ndarray], column: pa.DictionaryArray) -> np.ndarray:
     """Returns `function` of the decoded column, by calling it on the dictionary and a null."""
     entries = pa.concat_arrays([column.dictionary, pa.nulls(1, column.type.value_type)])
-    return _gather(function(entries), _codes_of(column))
+    return gather(function(entries), codes_of(column))
 
 
-def _codes_of(column: pa.DictionaryArray) -> np.ndarray:
-    """Returns each row's entry. A null has the one after the last."""
-    indices = column.indices
+def codes_of(column: pa.DictionaryArray) -> np.ndarray:
+    """Returns each row's entry, as read-only int32. A null has the one after the last."""
+    indices = column.indices.cast(pa.int32())
+    null_code = len(column.dictionary)
+    if len(indices) <= LONG_COLUMN or not indices.null_count:
+        return indices.fill_null(null_code).to_numpy()
+    # Arrow's `fill_null` branches on each row, and takes several times as long.
     validity, data = indices.buffers()
-    codes = np.frombuffer(memoryview(data or b"").toreadonly(), np.int32, len(indices), indices.offset * 4)
-    if not indices.null_count:
-        return codes
-    # Arrow's `fill_null` branches on each row, and takes ten times as long.
-    bits = np.unpackbits(np.frombuffer(validity, np.uint8), bitorder="little")
-    filled = _fill_nulls(codes, bits[indices.offset :], len(column.dictionary))
-    filled.flags.writeable = False
-    return np.asarray(filled)
+    rows = slice(indices.offset, indices.offset + len(indices))
+    codes = np.frombuffer(data, np.int32, rows.stop)[rows] - null_code
+    codes *= np.unpackbits(np.frombuffer(validity, np.uint8), bitorder="little")[rows]
+    codes += null_code
+    codes.flags.writeable = False
+    return codes
+
+
+def gather(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Returns `values[codes]`, for codes that are known to be in range."""
+    if len(codes) <= LONG_COLUMN or values.dtype.kind not in "iuf":
+        return values.take(codes)
+    # NumPy would first widen the codes, and check each.
+    _, data = pc.take(values, codes, boundscheck=False).buffers()
+    return np.frombuffer(data, values.dtype, len(codes))
+
+
+def repeated(text: str, rows: int) -> pa.DictionaryArray:
+    """Returns a column with the same text in every row."""
+    return _dictionary_array(np.zeros(rows, np.int32), pa.array([text]))
 
 
 def _dictionary_array(codes: np.ndarray, dictionary: pa.Array) -> pa.DictionaryArray:
@@ -63,23 +83,6 @@ def _dictionary_array(codes: np.ndarray, dictionary: pa.Array) -> pa.DictionaryA
     validity = pa.py_buffer(np.packbits(codes >= 0, bitorder="little")) if codes.min(initial=0) < 0 else None
     indices = pa.Array.from_buffers(pa.int32(), len(codes), [validity, pa.py_buffer(codes)])
     return pa.DictionaryArray.from_arrays(indices, dictionary, safe=False)
-
-
-@kernel
-def _gather(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """NumPy would first widen the codes, and check each."""
-    gathered = np.empty(len(codes), values.dtype)
-    for row in range(len(codes)):
-        gathered[row] = values[np.uint32(codes[row])]
-    return gathered
-
-
-@kernel
-def _fill_nulls(codes: np.ndarray, is_valid: np.ndarray, null_code: int) -> np.ndarray:
-    filled = np.empty(len(codes), np.int32)
-    for row in range(len(codes)):
-        filled[row] = null_code + (codes[row] - null_code) * is_valid[row]
-    return filled
 
 
 @kernel
@@ -124,7 +127,14 @@ def _encode(
     codes = np.full(len(hashes), -1, np.int32)
     first_rows = np.empty(len(hashes), np.int32)
     count = 0
+    last = len(hashes) - 1
     for row in range(len(hashes)):
+        prefetch(slots, np.int64(hashes[min(row + AHEAD, last)]) & mask)
+        # This slot has arrived by now, and names the row that is likely to be compared.
+        likely = slots[np.int64(hashes[min(row + AHEAD // 2, last)]) & mask]
+        prefetch(hashes, likely)
+        prefetch(offsets, likely)
+        prefetch(codes, likely)
         if not is_valid[row]:
             continue
         slot = np.int64(hashes[row]) & mask

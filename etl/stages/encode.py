@@ -20,6 +20,7 @@ from clickcross.common.columns import (
     feature_columns,
     label_column,
 )
+from clickcross.common.dictionaries import ENCODED, repeated
 from clickcross.common.parquet import parquet_writer
 from clickcross.common.row_groups import RowGroup
 from clickcross.etl.ingest.load.event_parser import METADATA_SCHEMA
@@ -42,8 +43,8 @@ log = logging.getLogger(__name__)
 
 # Small, so that a block of the training stream mixes rows from many parts of the window.
 ROW_GROUP_ROWS = 32_768
-# Arrow's default of 1,024 makes long lists slow to write.
-SEQUENCE_WRITE_ITEMS = 16_384
+# Arrow's default of 1,024 makes writing slower.
+WRITE_BATCH_ITEMS = 16_384
 # A task writes one file.
 MIN_TASK_ROWS, MAX_TASK_ROWS = 250_000, 4_000_000
 TYPES = {
@@ -179,6 +180,13 @@ def _runs(events: Events, days: list[str]) -> Iterator[tuple[str, list[RowGroup]
         yield from ((day, run) for run in batches_of(groups, lambda group: group.rows, task_rows))
 
 
+def _as_written(field: pa.Field) -> pa.Field:
+    """Arrow writes a column faster if it need not hash its texts, or record which of its ids are null."""
+    if field.type == pa.string():
+        return field.with_type(ENCODED)
+    return field.with_nullable(field.type != pa.int32())
+
+
 def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[str]]:
     """Returns the file that it wrote, and each feature's number of truncated values."""
     encoding = Encoding.load_cached(job.encoding_folder)
@@ -188,9 +196,10 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[st
     integers = [field.name for field in job.schema if field.type in (pa.int32(), pa.int64())]
     bags = [f"{field.name}.list.element" for field in job.schema if field.type == BAG_TYPE]
     sequences = [f"{field.name}.list.element" for field in job.schema if field.type == SEQUENCE_TYPE]
+    schema = pa.schema(map(_as_written, job.schema))
     with parquet_writer(
         job.table.path / path,
-        job.schema,
+        schema,
         use_dictionary=[
             FILE,
             ENCODING,
@@ -204,10 +213,13 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[st
             [*integers, *sequences, *(f"{bag}.id" for bag in bags)], "DELTA_BINARY_PACKED"
         ),
         compression="none",
-        write_batch_size=SEQUENCE_WRITE_ITEMS if sequences else None,
+        write_batch_size=WRITE_BATCH_ITEMS,
+        store_schema=False,
     ) as writer:
         for group in task.groups:
-            metadata = pa.table(group.read(METADATA_COLUMNS))
+            metadata = pa.table(
+                group.read([name for name in METADATA_COLUMNS if name != FILE], [FILE])
+            ).select(METADATA_COLUMNS)
             raw, _ = read_raw(group, job.columns, encoding.spec.needs_time_or_order)
             raw = raw._replace(history=history)
             labels = task.labels.further(group)
@@ -216,10 +228,10 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[st
                 batch_metadata = metadata[rows]
                 columns = [
                     *batch_metadata.columns,
-                    pa.repeat(encoding.id, len(batch_metadata)),
+                    repeated(encoding.id, len(batch_metadata)),
                     *encoded.to_arrow().values(),
                     *(values[rows] for values in labels.values()),
                 ]
-                writer.write_table(pa.table(columns, schema=job.schema), ROW_GROUP_ROWS)
+                writer.write_table(pa.table(columns, schema=schema), ROW_GROUP_ROWS)
                 truncated.update(encoded.truncated)
     return DataFile(path, sum(group.rows for group in task.groups)), truncated

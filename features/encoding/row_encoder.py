@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from clickcross.common.dictionaries import gather
 from clickcross.common.hashing import buckets_of
 from clickcross.features import ragged
 from clickcross.features.encoding.cross_hash import ScalarCrosses, Tokens, crossed
@@ -149,7 +150,7 @@ class RowEncoder:
         def by_feature(distinct: np.ndarray) -> np.ndarray:
             """Turns a result for each distinct value into a matrix of features by rows."""
             # A stack of several features has a value for each row already.
-            return (distinct if len(names) > 1 else distinct.take(read.codes)).reshape(len(names), -1)
+            return (distinct if len(names) > 1 else gather(distinct, read.codes)).reshape(len(names), -1)
 
         numbers = encoder.numbers_of(values)
         if numbers is None or token_rows is not None or work.bucketed:

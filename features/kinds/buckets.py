@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
+from clickcross.common.dictionaries import gather
 from clickcross.common.kernels import kernel
 from clickcross.features.kinds.base import COARSE_BINS, Feature
 from clickcross.features.kinds.encoders import BucketEncoder, Encoder, floats_in
@@ -159,7 +160,9 @@ class RoundingEncoder(BucketEncoder):
 def number_keys(values: Values, numbers: np.ndarray) -> Values:
     """Returns the values with the text of a number in place of each entry of `distinct`."""
     keys, codes = np.unique(numbers, return_inverse=True)
-    return values._replace(distinct=as_text(pa.array(keys)), codes=codes[values.codes])
+    return values._replace(
+        distinct=as_text(pa.array(keys)), codes=gather(codes.astype(np.int32), values.codes)
+    )
 
 
 def finite_counts(counts: pa.Table) -> tuple[np.ndarray, np.ndarray]:

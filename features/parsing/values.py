@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from clickcross.common.dictionaries import codes_of
 from clickcross.features import ragged
 from clickcross.features.parsing.zones import SECOND, to_local
 
@@ -55,7 +56,7 @@ class Values(NamedTuple):
         is_coded = pa.types.is_dictionary(column.type) and len(column.dictionary) <= 2 * len(column)
         coded = column if is_coded else as_text(column).dictionary_encode()
         texts = pa.concat_arrays([nulled(as_text(coded.dictionary), null), pa.nulls(1, pa.string())])
-        return cls(texts, coded.indices.cast(pa.int32()).fill_null(len(texts) - 1).to_numpy())
+        return cls(texts, codes_of(coded))
 
     @classmethod
     def per_row(cls, column: pa.Array, null: Sequence[str] = ()) -> "Values":

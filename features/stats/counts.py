@@ -8,15 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickcross.common.hashing import hash_texts, slices_of
+from clickcross.common.dictionaries import codes_of, encode_texts
 from clickcross.common.kernels import kernel
 from clickcross.common.parquet import single_array
-from clickcross.common.prefetch import AHEAD, prefetch
 from clickcross.features.aggregation import sum_in_shards
 from clickcross.features.encoding.rows import RawRows, RowReader
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.parsing.unreadable import Expected
-from clickcross.features.parsing.values import Values, flags_of
+from clickcross.features.parsing.values import Values
 
 COUNT_SCHEMA = pa.schema([("value", pa.string()), ("impressions", pa.int64()), ("clicks", pa.int64())])
 NO_COUNTS = COUNT_SCHEMA.empty_table()
@@ -36,7 +35,9 @@ def count_values(values: Values, labels: np.ndarray) -> pa.Table:
     """Returns one batch's counts. A value may repeat until they are merged. Missing is the null value."""
     if values.offsets is not None:
         labels = np.repeat(labels, np.diff(values.offsets))
-    counts = _counts_table(values.distinct, _tally(values.codes, labels, len(values.distinct)))
+    by_label = np.zeros((len(values.distinct), 2), np.int64)
+    _tally(by_label, values.codes, labels)
+    counts = pa.table([values.distinct, by_label[:, 0] + by_label[:, 1], by_label[:, 1]], schema=COUNT_SCHEMA)
     if not len(values.unreadable):
         return counts
     texts, times = pc.value_counts(values.unreadable).flatten()
@@ -86,9 +87,10 @@ def merge_counts(parts: Iterable[pa.Table]) -> pa.Table:
 
 def merged_shards(parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Yields the merged counts as one or more tables that share no value."""
-    return sum_in_shards(
-        chain([NO_COUNTS], parts), _sum_by_value, lambda batch: pa.table(batch).cast(COUNT_SCHEMA)
+    shards = sum_in_shards(
+        chain([NO_COUNTS], parts), _sum_by_value, lambda batch: _without_zeros(pa.table(batch))
     )
+    return (shard.cast(COUNT_SCHEMA) for shard in shards)
 
 
 def without_clicks(counts: pa.Table) -> pa.Table:
@@ -97,73 +99,34 @@ def without_clicks(counts: pa.Table) -> pa.Table:
     return pa.table([counts["value"], np.zeros_like(clicks), -clicks], schema=COUNT_SCHEMA)
 
 
-def value_hashes(values: pa.Array) -> np.ndarray:
-    """Returns the hash of each value of some counts, and 0 for missing."""
-    hashes = hash_texts(values)
-    if values.null_count:
-        hashes[flags_of(values.is_null())] = 0
-    return hashes
-
-
-def _counts_table(values: pa.Array, sums: np.ndarray) -> pa.Table:
-    """Returns the values that were counted at all. `sums` has the impressions and the clicks on its first axis."""
-    counts = pa.table([values, *sums], schema=COUNT_SCHEMA)
-    return counts if (is_counted := sums.any(axis=0)).all() else counts.filter(is_counted)
+def _without_zeros(counts: pa.Table) -> pa.Table:
+    is_counted = (counts["impressions"].to_numpy() | counts["clicks"].to_numpy()) != 0
+    return counts if is_counted.all() else counts.filter(is_counted)
 
 
 def _sum_by_value(*parts: pa.Table) -> pa.Table:
     counts = pa.concat_tables(parts)
     if not counts.num_rows:
         return counts
-    values = single_array(counts["value"])
-    sums = np.stack([counts[name].to_numpy() for name in ("impressions", "clicks")])
-    _move_to_first(sums, value_hashes(values), flags_of(values.is_null()), *slices_of(values))
-    return _counts_table(values, sums)
+    encoded = encode_texts(single_array(counts["value"]))
+    codes = codes_of(encoded)
+    values = pa.concat_arrays([encoded.dictionary, pa.nulls(int(encoded.null_count > 0), pa.string())])
+    sums = np.zeros((2, len(values)), np.int64)
+    for name, out in zip(("impressions", "clicks"), sums, strict=True):
+        start = 0
+        for chunk in counts[name].chunks:
+            _add(out, codes[start : start + len(chunk)], chunk.to_numpy())
+            start += len(chunk)
+    return _without_zeros(pa.table([values, *sums], schema=COUNT_SCHEMA))
 
 
 @kernel
-def _tally(codes: np.ndarray, labels: np.ndarray, size: int) -> np.ndarray:
-    """Returns the impressions and the clicks of each code."""
-    by_label = np.zeros((size, 2), np.int64)
+def _tally(by_label: np.ndarray, codes: np.ndarray, labels: np.ndarray) -> None:
     for row in range(len(codes)):
         by_label[np.uint64(codes[row]), np.uint64(labels[row])] += 1
-    return np.stack((by_label[:, 0] + by_label[:, 1], by_label[:, 1]))
 
 
 @kernel
-def _move_to_first(
-    sums: np.ndarray, hashes: np.ndarray, is_null: np.ndarray, offsets: np.ndarray, data: np.ndarray
-) -> None:
-    """Moves each column of `sums` onto the first one with the same text, which it finds by open addressing."""
-    size = 2
-    while size < 2 * len(hashes):
-        size *= 2
-    slots = np.full(size, -1, np.int32)
-    mask = size - 1
-    for row in range(len(hashes)):
-        prefetch(slots, np.int64(hashes[min(row + AHEAD, len(hashes) - 1)]) & mask)
-        slot = np.int64(hashes[row]) & mask
-        first = slots[slot]
-        while first >= 0:
-            is_alike = hashes[first] == hashes[row] and is_null[first] == is_null[row]
-            if is_alike and (is_null[row] or _are_equal(offsets, data, first, row)):
-                break
-            slot = (slot + 1) & mask
-            first = slots[slot]
-        if first < 0:
-            slots[slot] = row
-        else:
-            for kind in range(2):
-                sums[kind, first] += sums[kind, row]
-                sums[kind, row] = 0
-
-
-@kernel
-def _are_equal(offsets: np.ndarray, data: np.ndarray, left: int, right: int) -> bool:
-    length = offsets[left + 1] - offsets[left]
-    if length != offsets[right + 1] - offsets[right]:
-        return False
-    difference = 0
-    for position in range(length):
-        difference |= data[offsets[left] + position] ^ data[offsets[right] + position]
-    return difference == 0
+def _add(sums: np.ndarray, codes: np.ndarray, counts: np.ndarray) -> None:
+    for row in range(len(codes)):
+        sums[np.uint64(codes[row])] += counts[row]

@@ -9,6 +9,7 @@ from clickcross.etl.stages.cross_stats import CrossStatsStage
 from clickcross.etl.stages.encode import EncodeStage
 from clickcross.etl.stages.fit import FittedEncoding, apply_fit
 from clickcross.etl.storage.warehouse import Warehouse
+from clickcross.features.encoding.spec import Spec
 from clickcross.jobs.pipeline.automatic.encoding import current_spec, search_anew
 from clickcross.jobs.pipeline.check_days import CheckResult
 from clickcross.jobs.pipeline.plan import ModelPlan, RunPlan, plan_full_retrain, plan_model
@@ -39,10 +40,11 @@ def build_features(
     if model and model.mode == "full":
         model = _search(warehouse, plan, encoding, model.why, seconds)
         encoding = model.encoding
+    spec = model.spec if model else plan.config.spec_in(plan.state.vocabulary)
     with timed(seconds, "encode"):
-        encoded, truncated = _encode(warehouse, plan, encoding, model)
+        encoded, truncated = _encode(warehouse, plan, spec, encoding, model)
     with timed(seconds, "cross_stats"):
-        crossed = _count_crosses(warehouse, plan, encoding, [*plan.window, *checked.left_out])
+        crossed = _count_crosses(warehouse, plan, spec, encoding, [*plan.window, *checked.left_out])
     features = FeaturesResult(
         encoding=encoding.id,
         days=plan.window,
@@ -94,9 +96,10 @@ def _train_and_promote(
             why = f"{plan.config.gate.max_refusals} challengers were refused"
             model = _search(warehouse, plan, model.encoding, why, features.seconds)
             with timed(features.seconds, "encode"):
-                encoded, truncated = _encode(warehouse, plan, model.encoding, model)
+                encoded, truncated = _encode(warehouse, plan, model.spec, model.encoding, model)
             with timed(features.seconds, "cross_stats"):
-                crossed = _count_crosses(warehouse, plan, model.encoding, [*plan.window, *features.left_out])
+                days = [*plan.window, *features.left_out]
+                crossed = _count_crosses(warehouse, plan, model.spec, model.encoding, days)
             features = replace(
                 features,
                 encoding=model.encoding.id,
@@ -136,9 +139,8 @@ def _search(
 
 
 def _count_crosses(
-    warehouse: Warehouse, plan: RunPlan, encoding: FittedEncoding, days: list[str]
+    warehouse: Warehouse, plan: RunPlan, spec: Spec, encoding: FittedEncoding, days: list[str]
 ) -> list[str]:
-    spec = current_spec(plan.config, warehouse)
     stage = CrossStatsStage(
         warehouse, plan.state.events, spec, plan.config.cross_stats.max_cells, encoding.id
     )
@@ -146,11 +148,10 @@ def _count_crosses(
 
 
 def _encode(
-    warehouse: Warehouse, plan: RunPlan, encoding: FittedEncoding, model: ModelPlan | None
+    warehouse: Warehouse, plan: RunPlan, spec: Spec, encoding: FittedEncoding, model: ModelPlan | None
 ) -> tuple[list[str], dict[str, int]]:
     """Returns the days that were encoded, and each feature's truncated values in the window."""
     training_days = model.days if model and not _is_trained(warehouse, model) else []
-    spec = current_spec(plan.config, warehouse)
     stage = EncodeStage(warehouse, plan.state.events, spec, encoding.id, training_days)
     return stage.apply(stage.plan(plan.window)), stage.truncated_values(plan.window)
 

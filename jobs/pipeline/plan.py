@@ -53,6 +53,8 @@ class ModelPlan:
     # The same without the number of ranks, so that a rerun on any number finds the checkpoint.
     checkpoint_id: str
     encoding: FittedEncoding
+    # That of the encoding: the config's, with what a search has added.
+    spec: Spec
     mode: Literal["full", "warm"]
     why: str
     # The days that it reads.
@@ -98,13 +100,13 @@ def plan_model(plan: RunPlan, encoding: FittedEncoding) -> ModelPlan | None:
         return plan_full_retrain(plan, encoding, spec, why)
     why = f"from {plan.state.champion.id}"
     return ModelPlan(
-        *_ids(plan, encoding, spec, "warm"), encoding, "warm", why, plan.policy.warm_start_days()
+        *_ids(plan, encoding, spec, "warm"), encoding, spec, "warm", why, plan.policy.warm_start_days()
     )
 
 
 def plan_full_retrain(plan: RunPlan, encoding: FittedEncoding, spec: Spec, why: str) -> ModelPlan:
     """Returns a challenger that learns the whole window from scratch, under an encoding of this spec."""
-    return ModelPlan(*_ids(plan, encoding, spec, "full"), encoding, "full", why, plan.window)
+    return ModelPlan(*_ids(plan, encoding, spec, "full"), encoding, spec, "full", why, plan.window)
 
 
 def _ids(plan: RunPlan, encoding: FittedEncoding, spec: Spec, mode: str) -> tuple[str, str]:

@@ -5,7 +5,14 @@ import pyarrow as pa
 import pytest
 
 from clickcross.common import dictionaries
-from clickcross.common.dictionaries import encode_texts, map_values, without_unused
+from clickcross.common.dictionaries import (
+    LONG_COLUMN,
+    codes_of,
+    encode_texts,
+    gather,
+    map_values,
+    without_unused,
+)
 
 
 def random_texts(seed):
@@ -33,3 +40,14 @@ def test_texts_whose_hashes_collide_stay_apart(monkeypatch):
     monkeypatch.setattr(dictionaries, "hash_texts", lambda texts: np.zeros(len(texts), np.uint64))
     texts = random_texts(0)
     assert encode_texts(texts).equals(texts.dictionary_encode())
+
+
+@pytest.mark.parametrize("rows", [100, 3 * LONG_COLUMN])
+def test_codes_and_gathers_are_the_same_in_short_and_long_columns(rows):
+    rng = np.random.default_rng(rows)
+    column = pa.array(rng.integers(50, size=rows), mask=rng.random(rows) < 0.3).dictionary_encode()[11:-3]
+    codes = codes_of(column)
+    assert codes.tolist() == column.indices.fill_null(len(column.dictionary)).tolist()
+    values = rng.integers(1 << 64, size=51, dtype=np.uint64)
+    gathered = gather(values, codes)
+    assert np.array_equal(gathered, values[codes]) and gathered.flags.writeable

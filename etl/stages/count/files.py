@@ -17,10 +17,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from clickcross.common.dictionaries import ENCODED, repeated
 from clickcross.common.errors import reading_stored
-from clickcross.common.parquet import parquet_file, parquet_writer, read_footer, single_array
+from clickcross.common.hashing import hash_texts
+from clickcross.common.parquet import (
+    parquet_file,
+    parquet_writer,
+    read_footer,
+    single_array,
+)
 from clickcross.common.row_groups import FOOTERS_AT_ONCE
-from clickcross.features.stats.counts import COUNT_SCHEMA, value_hashes
+from clickcross.features.parsing.values import flags_of
+from clickcross.features.stats.counts import COUNT_SCHEMA
 from clickcross.features.stats.day_health import ColumnSummary
 
 KEY_COLUMNS = ["column", "counted_as"]
@@ -36,7 +44,10 @@ GROUP_ROWS = 65_536
 SHARD_ROWS = 1_900_000
 
 _WRITTEN_SCHEMA = pa.schema(
-    [*((name, pa.dictionary(pa.int32(), pa.string())) for name in KEY_COLUMNS), *COUNT_SCHEMA]
+    [
+        *(pa.field(name, ENCODED, nullable=False) for name in KEY_COLUMNS),
+        *(field.with_nullable(field.name == "value") for field in COUNT_SCHEMA),
+    ]
 )
 
 
@@ -102,8 +113,7 @@ class CountWriter:
             parts = ((_prefixes(counts) - hashes.start) // len(ranges[0])).astype(np.uint16)
             counts = counts.take(np.argsort(parts, kind="stable"))
             sizes = np.bincount(parts, minlength=len(ranges)).tolist()
-        zeros = pa.array(np.zeros(counts.num_rows, np.int32))
-        keys = [pa.DictionaryArray.from_arrays(zeros, [text], safe=False) for text in key]
+        keys = [repeated(text, counts.num_rows) for text in key]
         rows = pa.table([*keys, *counts.columns], schema=_WRITTEN_SCHEMA)
         start = 0
         for part, size in zip(ranges, sizes, strict=True):
@@ -123,6 +133,7 @@ def count_writer(path: Path, group_rows: int | None = None) -> Iterator[CountWri
         use_dictionary=KEY_COLUMNS,
         write_statistics=KEY_COLUMNS,
         column_encoding=dict.fromkeys(["impressions", "clicks"], "DELTA_BINARY_PACKED"),
+        compression="lz4",
         store_schema=False,
     ) as parquet:
         writer = CountWriter(parquet, group_rows or GROUP_ROWS)
@@ -191,7 +202,7 @@ def _groups_in(path: Path, footer: pq.FileMetaData) -> Iterator[tuple[CountKey, 
 
 def _read(file: pq.ParquetFile, group: CountGroup) -> pa.Table:
     with reading_stored(group.path):
-        return file.read_row_group(group.position, COUNT_SCHEMA.names, use_threads=False)
+        return file.read_row_group(group.position, COUNT_SCHEMA.names, use_threads=False).cast(COUNT_SCHEMA)
 
 
 def _split(hashes: range, parts: int) -> list[range]:
@@ -201,7 +212,10 @@ def _split(hashes: range, parts: int) -> list[range]:
 
 
 def _prefixes(counts: pa.Table) -> np.ndarray:
-    return (value_hashes(single_array(counts["value"])) >> np.uint64(64 - PREFIX_BITS)).astype(np.int32)
+    """Returns the first bits of each value's hash, and 0 for missing."""
+    values = single_array(counts["value"])
+    prefixes = (hash_texts(values) >> np.uint64(64 - PREFIX_BITS)).astype(np.int32)
+    return prefixes * flags_of(values.is_valid()) if values.null_count else prefixes
 
 
 def _footers(paths: Iterable[Path]) -> list[tuple[Path, pq.FileMetaData]]:
