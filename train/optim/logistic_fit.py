@@ -6,11 +6,14 @@ which they are most likely (empirical Bayes; MacKay 1992, "Bayesian Interpolatio
 
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
+from functools import partial
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from clickcross.common.kernels import kernel
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import SHAPES
 from clickcross.train.data.standardize import moments_of, standardized
@@ -19,6 +22,7 @@ from clickcross.train.data.standardize import moments_of, standardized
 DEFAULT_PRIOR_STD = 0.2
 MIN_PRIOR_STD = 0.03
 MAX_PRIOR_STD = 1.5
+PRIOR_STEPS = 10
 # A Newton step on a rare label can overshoot.
 MAX_STEP = 1.5
 # On the weights of numbers that are fitted jointly.
@@ -49,9 +53,11 @@ class FieldTerm:
         if items:
             residuals = residuals[items.rows] * items.weights
             curvatures = curvatures[items.rows] * self._leverage
-        hessian = torch.bincount(self._ids, curvatures, len(self._weights)).float()
+        gradient, hessian = torch.from_numpy(
+            _sums_by_id(self._ids.numpy(), residuals.numpy(), curvatures.numpy(), len(self._weights))
+        )
         # The new weights solve (hessian + 1 / prior_std^2) w = target.
-        target = torch.bincount(self._ids, residuals, len(self._weights)).float() + hessian * self._weights
+        target = gradient + hessian * self._weights
         step = self._step_toward(target, hessian)
         self._weights += step
         changes = step.index_select(0, self._ids)
@@ -59,16 +65,37 @@ class FieldTerm:
 
     def _step_toward(self, target: torch.Tensor, hessian: torch.Tensor) -> torch.Tensor:
         """Updates the prior std, and returns each weight's step under it."""
-        for _ in range(10):
-            precision = hessian + self.prior_std**-2
-            sum_of_squares = (target / precision).square().sum() + DEFAULT_PRIOR_STD**2
-            variance = sum_of_squares / ((hessian / precision).sum() + 1)
-            self.prior_std = (
-                variance.sqrt().nan_to_num(MIN_PRIOR_STD).clamp(MIN_PRIOR_STD, MAX_PRIOR_STD).item()
-            )
+        self.prior_std = _likeliest_prior_std(target.numpy(), hessian.numpy(), self.prior_std)
         return (
             (target / (hessian + self.prior_std**-2) - self._weights).nan_to_num().clamp(-MAX_STEP, MAX_STEP)
         )
+
+
+@kernel
+def _sums_by_id(ids: np.ndarray, residuals: np.ndarray, curvatures: np.ndarray, size: int) -> np.ndarray:
+    """Returns [2, size]: each id's sum of the residuals, and of the curvatures."""
+    sums = np.zeros((size, 2), np.float32)
+    for row in range(len(ids)):
+        sums[np.uint64(ids[row]), 0] += residuals[row]
+        sums[np.uint64(ids[row]), 1] += curvatures[row]
+    return sums.T.copy()
+
+
+@partial(kernel, error_model="numpy", fastmath={"reassoc"})
+def _likeliest_prior_std(target: np.ndarray, hessian: np.ndarray, prior_std: float) -> float:
+    """Returns the prior std after some of MacKay's fixed-point steps from this one."""
+    for _ in range(PRIOR_STEPS):
+        prior_precision = np.float32(1 / prior_std**2)
+        sum_of_squares = np.float32(DEFAULT_PRIOR_STD**2)
+        determined = np.float32(1)
+        for index in range(len(target)):
+            variance = np.float32(1) / (hessian[index] + prior_precision)
+            sum_of_squares += (target[index] * variance) ** 2
+            determined += hessian[index] * variance
+        prior_std = np.sqrt(sum_of_squares / determined)
+        # The first test also fails for NaN.
+        prior_std = min(prior_std, MAX_PRIOR_STD) if prior_std > MIN_PRIOR_STD else MIN_PRIOR_STD
+    return prior_std
 
 
 class VectorTerm(FieldTerm):

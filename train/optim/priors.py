@@ -5,12 +5,14 @@ One L2 cannot suit every field, since users may differ ten times as much as brow
 
 from collections.abc import Collection, Sequence
 from math import sqrt
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from clickcross.train.data.batch import Batch
-from clickcross.train.optim.logistic_fit import LogisticFit, field_terms
+
+if TYPE_CHECKING:
+    from clickcross.train.optim.logistic_fit import LogisticFit
 
 SWEEPS = 6
 # A value's weight learns from a row's own day and later ones, which its counts lack. Together they would count twice.
@@ -61,11 +63,14 @@ class InteractionRegime(NamedTuple):
 
 def fit_main_effects(
     batches: Sequence[Batch], dense: Collection[str] = (), counted: Collection[str] = ()
-) -> tuple[LogisticFit, dict[str, float]]:
+) -> tuple["LogisticFit", dict[str, float]]:
     """Returns a logistic regression on these rows, and each field's prior std in it.
 
     The `dense` numbers are fitted first, so that an id's prior is that of what its counts leave unexplained.
     """
+    # It needs Numba, which the training loop can do without.
+    from clickcross.train.optim.logistic_fit import LogisticFit, field_terms
+
     labels = torch.cat([batch.clicks for batch in batches])
     weights = torch.cat(
         [torch.ones_like(batch.clicks) if batch.weights is None else batch.weights for batch in batches]

@@ -49,10 +49,7 @@ def interacting_fields(
         left, right = (dense_ids[name] for name in pair)
         # Whole cells are set aside, since a cell that repeats is a matter for crosses and counts.
         cells = crossed("", [Tokens(side.astype(np.uint64)) for side in (left, right)]).hashes
-        is_tested = cells % TESTED_ONE_IN == 0
-        order = np.argsort(is_tested, kind="stable")
-        fitted = rows - int(is_tested.sum())
-        return rank_one_gain(left[order], right[order], residuals[order], curvatures[order], fitted, start)
+        return rank_one_gain(left, right, residuals, curvatures, cells % TESTED_ONE_IN == 0, start)
 
     def is_determined(name: str, by: str) -> bool:
         return by != name and determines(dense_ids[by], dense_ids[name], values[by])

@@ -1,9 +1,12 @@
 """The searches' passes over the rows, compiled."""
 
-import numba
+from functools import partial
+
 import numpy as np
 
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
+from clickcross.common import kernels
+
+kernel = partial(kernels.kernel, error_model="numpy")
 
 # A cross is hashed into at most 2^this cells, and into no more than 8 for each row.
 CELL_BITS = 19
@@ -72,7 +75,7 @@ def counting_gain(
     return (_held_out_gain(sums) + slopes[0] ** 2 / (2 * hessian[0, 0])) / len(cells)
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"reassoc"})
+@partial(kernels.kernel, fastmath={"reassoc"})
 def _weighted_sum(left: np.ndarray, right: np.ndarray, weights: np.ndarray) -> float:
     total = 0.0
     for row in range(len(weights)):
@@ -156,38 +159,45 @@ def rank_one_gain(
     right: np.ndarray,
     residuals: np.ndarray,
     curvatures: np.ndarray,
-    fitted: int,
+    is_tested: np.ndarray,
     start: np.ndarray,
 ) -> float:
-    """Fits u[left] v[right] to the first rows' residuals, and returns the fall in the others' summed logloss.
+    """Fits u[left] v[right] to the untested rows' residuals, and returns the fall in the others' summed logloss.
 
     It is a power iteration from v = `start`. A row's own part is taken out of what it passes back, or the iteration
     would settle on the noise of a few frequent values.
     """
+    fitted = np.flatnonzero(~is_tested)
+    lefts = left[fitted].astype(np.uint32)
+    rights = right[fitted].astype(np.uint32)
+    fitted_residuals = residuals[fitted]
+    u_precisions = np.full(left.max() + 1, RANK_ONE_L2, np.float32)
+    v_precisions = np.full(len(start), RANK_ONE_L2, np.float32)
+    for index, row in enumerate(fitted):
+        u_precisions[lefts[index]] += curvatures[row]
+        v_precisions[rights[index]] += curvatures[row]
+    own_parts = _sparse_product(rights, lefts, fitted_residuals**2, np.float32(1) / u_precisions, len(start))
     v = start
-    u = np.zeros(left.max() + 1, np.float32)
-    u_precisions = np.full(len(u), RANK_ONE_L2, np.float32)
-    v_precisions = np.full(len(v), RANK_ONE_L2, np.float32)
-    for row in range(fitted):
-        u_precisions[left[row]] += curvatures[row]
-        v_precisions[right[row]] += curvatures[row]
-    for iteration in range(POWER_ITERATIONS + 1):
-        u[:] = 0
-        for row in range(fitted):
-            u[np.uint32(left[row])] += residuals[row] * v[np.uint32(right[row])]
-        if iteration == POWER_ITERATIONS:
-            break
-        sums = np.zeros_like(v)
-        for row in range(fitted):
-            a = np.uint32(left[row])
-            b = np.uint32(right[row])
-            sums[b] += residuals[row] * (u[a] - residuals[row] * v[b]) / u_precisions[a]
+    for _ in range(POWER_ITERATIONS):
+        u = _sparse_product(lefts, rights, fitted_residuals, v, len(u_precisions)) / u_precisions
+        sums = (_sparse_product(rights, lefts, fitted_residuals, u, len(v)) - own_parts * v) / v_precisions
         # Half of the old v stays, so that a negative eigenvalue cannot win.
-        sums /= v_precisions
         v = sums / np.float32(np.abs(sums).max() + 1e-30) + v / np.float32(2 * np.abs(v).max() + 1e-30)
+    u = _sparse_product(lefts, rights, fitted_residuals, v, len(u_precisions)) / u_precisions
     slope = curvature = 0.0
-    for row in range(fitted, len(left)):
-        product = u[left[row]] / u_precisions[left[row]] * v[right[row]]
+    for row in np.flatnonzero(is_tested):
+        product = u[left[row]] * v[right[row]]
         slope += residuals[row] * product
         curvature += curvatures[row] * product * product
     return slope * slope / (2 * curvature) if slope > 0 else 0.0
+
+
+@kernel
+def _sparse_product(
+    rows: np.ndarray, columns: np.ndarray, values: np.ndarray, vector: np.ndarray, size: int
+) -> np.ndarray:
+    """Returns the product [size] of a matrix, given by its nonzeros, and a vector."""
+    product = np.zeros(size, np.float32)
+    for index in range(len(values)):
+        product[rows[index]] += values[index] * vector[columns[index]]
+    return product
