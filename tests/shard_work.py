@@ -1,6 +1,7 @@
 """The work that the tests of sharded tables hand to ranks. One process does the same, for comparison."""
 
 import resource
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count, pairwise
@@ -21,7 +22,6 @@ from clickcross.train.distributed import sharded_state, sharding
 from clickcross.train.distributed.collectives import ProcessGroup
 from clickcross.train.engine.checkpoint import Checkpoints
 from clickcross.train.engine.warm_start import WarmStart
-from clickcross.train.models import NAMES
 from clickcross.train.settings import ModelSettings
 
 CPU = torch.device("cpu")
@@ -29,6 +29,10 @@ CPU = torch.device("cpu")
 WHOLE_BATCHES = {"batch_size": 10_000, "precision": "fp32", "checkpoint_every": "0s"}
 # The most bytes of a replicated table: 24 linear weights are, and their embeddings are not.
 SMALL_LIMIT = 100
+# Between them they use tables in every way: none but linear weights, pairs, wide rows, lists and shared rows.
+MODELS = ["lr", "poly2", "ffm", "din"]
+# In the third epoch, when there is a best state to resume with.
+DIES_AT = 3
 # Its embeddings take 256 MiB.
 LARGE_FIELDS = Fields({"user": 1 << 20, "slot": 5})
 ALLOWED_BYTES = 200 << 20
@@ -105,7 +109,7 @@ def run_job(job, group, dies_at=None):
         return job(group, CPU)
 
 
-def steps_of_every_model(group, folder):
+def steps_of_models(group, folder):
     """Saves each model's state after three steps, and returns its metrics and which of its tensors are sharded.
 
     The ranks have 25, 15, 1 and 0 of a step's rows, in micro-batches of 10; and unequal numbers of batches to evaluate.
@@ -115,7 +119,7 @@ def steps_of_every_model(group, folder):
     clicks = torch.randint(2, (41,), generator=generator).float()
     start, stop = list(pairwise([0, 41] if group.size == 1 else [0, 25, 40, 41, 41]))[group.rank]
     results = {}
-    for name, with_numba in [*((name, True) for name in NAMES), ("wide_deep", False)]:
+    for name, with_numba in [*((name, True) for name in MODELS), ("wide_deep", False)]:
         with (
             patch.object(sharding, "MAX_REPLICATED_BYTES", 0),
             patch.object(cpu, "has_numba", return_value=with_numba),
@@ -150,12 +154,16 @@ def under_a_memory_cap(job, group):
         resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
-def on_four_ranks(folder, jobs, killed, large, group, _):
-    """`killed` has jobs that are to be killed, and after that, with None, resumed."""
+def on_four_ranks(folder, jobs, resumable, large, group, _):
+    """Kills the job "4 to 4", copies what it left to "4 to 2" and "4 to 1", and resumes it and "1 to 4"."""
+    run_job(resumable["4 to 4"], group, DIES_AT)
+    if group.rank == 0:
+        for name in ("4 to 2", "4 to 1"):
+            shutil.copytree(resumable["4 to 4"].out, resumable[name].out)
     return {
-        "steps": steps_of_every_model(group, folder),
+        "steps": steps_of_models(group, folder),
         "jobs": {name: run_job(job, group) for name, job in jobs.items()},
-        "killed": {name: run_job(job, group, dies_at) for name, job, dies_at in killed},
+        "resumed": {name: run_job(resumable[name], group) for name in ("1 to 4", "4 to 4")},
         "capped": under_a_memory_cap(large, group),
         "costs": costs(group),
     }

@@ -1,5 +1,6 @@
 """Tables that are sharded over four real ranks, on each backend, against one process."""
 
+import shutil
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -21,8 +22,6 @@ from clickcross.train.tensor_files import load_tensors, map_tensors
 pytestmark = pytest.mark.slow
 
 PATIENT = timedelta(minutes=5)
-# In the third epoch, when there is a best state to resume with.
-DIES_AT = 3
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +31,7 @@ def alone(tmp_path_factory):
     jobs = shard_work.small_jobs(folder)
     return SimpleNamespace(
         folder=folder,
-        steps=shard_work.steps_of_every_model(group, folder),
+        steps=shard_work.steps_of_models(group, folder),
         jobs={name: shard_work.run_job(job, group) for name, job in jobs.items()},
         costs=shard_work.costs(group),
     )
@@ -47,26 +46,25 @@ def sharded(request, tmp_path_factory):
         name: replace(jobs["ensemble"], out=folder / name)
         for name in ("1 to 4", "4 to 4", "4 to 2", "4 to 1")
     }
-    shard_work.run_job(copies["1 to 4"], ProcessGroup(), DIES_AT)
-    killed = [(name, job, DIES_AT) for name, job in copies.items() if name != "1 to 4"]
-    killed += [(name, copies[name], None) for name in ("1 to 4", "4 to 4")]
+    shard_work.run_job(copies["1 to 4"], ProcessGroup(), shard_work.DIES_AT)
     four = LocalLaunch.choose(4, request.param, "cpu", PATIENT).run(
-        partial(shard_work.on_four_ranks, folder, jobs, killed, large)
+        partial(shard_work.on_four_ranks, folder, jobs, copies, large)
     )
     two = LocalLaunch.choose(2, request.param, "cpu", PATIENT).run(
         partial(shard_work.on_two_ranks, copies["4 to 2"])
     )
     resumed = {"4 to 2": two[0]["resumed"], "4 to 1": shard_work.run_job(copies["4 to 1"], ProcessGroup())}
-    return SimpleNamespace(
-        folder=folder, jobs=jobs, large=large, four=four, two=two, resumed=four[0]["killed"] | resumed
+    yield SimpleNamespace(
+        folder=folder, jobs=jobs, large=large, four=four, two=two, resumed=four[0]["resumed"] | resumed
     )
+    shutil.rmtree(large.out)
 
 
 def assert_same_tensors(path, expected):
     torch.testing.assert_close(load_tensors(path), load_tensors(expected), rtol=1e-3, atol=1e-5)
 
 
-def test_every_model_takes_the_steps_of_one_process(sharded, alone):
+def test_each_model_takes_the_steps_of_one_process(sharded, alone):
     for case, (metrics, _) in alone.steps.items():
         assert_same_tensors(sharded.folder / f"{case}.safetensors", alone.folder / f"{case}.safetensors")
         for rank in sharded.four:
