@@ -79,7 +79,7 @@ $(BIN)/uv:
 
 .venv/bare: constraints.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python $@
-	$(BIN)/uv pip install --quiet --python $@/bin/python --constraint constraints.txt torch numpy pyarrow numba
+	$(BIN)/uv pip install --quiet --python $@/bin/python --compile-bytecode --constraint constraints.txt torch numpy pyarrow numba
 
 # FBGEMM's newest release loads only with an earlier torch.
 .venv/fbgemm: benchmarks/fbgemm-requirements.txt | $(BIN)/uv
