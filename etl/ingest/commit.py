@@ -62,14 +62,17 @@ def _next_record(
     before: Deliveries, after: Deliveries, staged: StagedEvents, replaced: Collection[str]
 ) -> Deliveries:
     """Returns a copy of `after` with the staged files in it."""
-    after = after.model_copy(update={"columns": staged.columns, "sequence": before.sequence + 1}, deep=True)
+    after = after.draft()
+    after.columns = staged.columns
+    after.sequence = before.sequence + 1
     # Rows that were skipped as duplicates of the replaced rows may be the only copies from here on.
     changed = [
         name for name in replaced if not _gives_same_rows(before.files[name], staged.deliveries.get(name))
     ]
     changed_days = {day for name in changed for day in before.files[name].days}
-    for delivery in after.files.values():
-        delivery.orphaned |= not changed_days.isdisjoint(delivery.duplicates)
+    for name, delivery in after.files.items():
+        if not changed_days.isdisjoint(delivery.duplicates):
+            after.editable(name).orphaned = True
     for name, delivery in staged.deliveries.items():
         after.files[name] = delivery.model_copy(update={"sequence": after.sequence})
         after.files[name].release_if_expired()

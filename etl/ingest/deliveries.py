@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Literal, cast
 
 import pyarrow as pa
@@ -17,10 +18,10 @@ from clickcross.common.columns import name_key
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.paths import remove
 from clickcross.etl.storage.delivery_lists import (
-    DeliveryList,
-    read_deliveries,
+    period_of,
+    read_lists,
     unlisted_delivery_lists,
-    write_deliveries,
+    write_list,
 )
 from clickcross.etl.storage.records import EventsRecord
 from clickcross.etl.storage.table import DataFile, Snapshot
@@ -183,7 +184,7 @@ class Delivery(FileStats):
 
     @property
     def listed_under(self) -> str:
-        """The day whose delivery list holds it."""
+        """The day that decides which delivery list holds it."""
         return self.day or max([*self.days, *self.expired], default="empty")
 
     def remove_erased_rows(self, day: str, erased: RowStats) -> None:
@@ -247,16 +248,27 @@ class Hold(BaseModel):
 class EventsDay:
     """What one day of `events` holds, in total and from each log file."""
 
-    total: RowStats
     # A file's rejected rows are shared among its days, in proportion to their rows.
     rejected: float
     files: dict[str, RowStats]
     # Former files whose rows have all moved into `files`.
     absorbed: Sequence[RowStats] = ()
 
+    @cached_property
+    def total(self) -> RowStats:
+        """Summed on demand, since a command looks at few of the warehouse's days."""
+        total = RowStats()
+        for stats in self.files.values():
+            total.add(stats)
+        return total
+
     @property
     def rows(self) -> int:
-        return self.total.rows
+        return sum(stats.rows for stats in self.files.values())
+
+    @property
+    def newest_order(self) -> int:
+        return max((stats.newest_order for stats in self.files.values()), default=0)
 
     @property
     def clicks(self) -> int:
@@ -286,7 +298,7 @@ class EventsDay:
         )
 
 
-NO_ROWS = EventsDay(RowStats(), 0, {})
+NO_ROWS = EventsDay(0, {})
 
 
 class Expiry(BaseModel):
@@ -294,6 +306,17 @@ class Expiry(BaseModel):
 
     first: str
     days: int
+
+
+class _DeliveryList(BaseModel):
+    files: dict[str, Delivery] = {}
+    retracted: dict[str, Delivery] = {}
+
+
+# A command opens `events` several times.
+@lru_cache(maxsize=4096)
+def _parse_list(content: bytes) -> _DeliveryList:
+    return _DeliveryList.model_validate_json(content)
 
 
 class Deliveries(BaseModel):
@@ -316,23 +339,40 @@ class Deliveries(BaseModel):
 
     @classmethod
     def of(cls, events: Snapshot[EventsRecord]) -> Deliveries:
-        """Reads the deliveries of this version of `events`."""
-        return cls.model_validate({**events.record, **read_deliveries(events)})
+        """Reads the deliveries of this version of `events`. Readers share them, so change only a copy."""
+        if isinstance(events.record["files"], dict):
+            return cls.model_validate(events.record)
+        lists = list(map(_parse_list, read_lists(events).values()))
+        record = cls.model_validate({**events.record, "files": {}})
+        record.files = dict(sorted(chain.from_iterable(stored.files.items() for stored in lists)))
+        record.retracted = dict(sorted(chain.from_iterable(stored.retracted.items() for stored in lists)))
+        return record
+
+    def draft(self) -> Deliveries:
+        """Returns a copy whose entries may be replaced or removed, and whose holds may be changed.
+
+        It shares the deliveries, since copying all would take seconds in an old warehouse. See `editable`.
+        """
+        holds = {name: hold.model_copy(deep=True) for name, hold in self.holds.items()}
+        return self.model_copy(
+            update={"files": dict(self.files), "retracted": dict(self.retracted), "holds": holds}
+        )
+
+    def editable(self, name: str, is_retracted: bool = False) -> Delivery:
+        """Replaces a delivery of a `draft` with a copy that may be changed, and returns that."""
+        entries = self.retracted if is_retracted else self.files
+        entries[name] = entries[name].model_copy(deep=True)
+        return entries[name]
 
     def commit(
         self, events: Snapshot[EventsRecord], schema: pa.Schema, add: Sequence[DataFile], drop: Iterable[str]
     ) -> None:
         """Commits data files to `events`, with these deliveries as its record."""
-        by_day = defaultdict[str, DeliveryList](lambda: {"files": {}, "retracted": {}})
-        for name, delivery in sorted(self.files.items()):
-            by_day[delivery.listed_under]["files"][name] = delivery.model_dump(mode="json")
-        for name, delivery in sorted(self.retracted.items()):
-            by_day[delivery.listed_under]["retracted"][name] = delivery.model_dump(mode="json")
         # The fingerprints and the types are stored for `sql`, which reads no delivery list.
         summary = {
             "days": {name: day.fingerprint for name, day in self.days().items()},
             "types": self._column_types(),
-            "files": write_deliveries(events.table, by_day),
+            "files": self._write_lists(events),
         }
         record = cast(EventsRecord, self.model_dump(mode="json", exclude={"files", "retracted"}) | summary)
         events.table.commit(schema, add, drop, record)
@@ -342,21 +382,16 @@ class Deliveries(BaseModel):
 
     def days(self) -> dict[str, EventsDay]:
         """Returns every day that has rows, oldest first."""
-        totals = defaultdict[str, RowStats](RowStats)
         rejected = defaultdict[str, float](float)
         files = defaultdict[str, dict[str, RowStats]](dict)
         absorbed = defaultdict[str, list[RowStats]](list)
         for name, delivery in sorted(self.files.items()):
-            reject_rate = delivery.rejected / max(delivery.rows, 1)
+            reject_rate = delivery.rejected / max(delivery.rows, 1) if delivery.rejects else 0
             for day, stats in delivery.days.items():
-                totals[day].add(stats)
                 rejected[day] += reject_rate * stats.rows
                 files[day][name] = stats
                 absorbed[day] += delivery.absorbed.get(day, [])
-        return {
-            day: EventsDay(total, rejected[day], files[day], absorbed[day])
-            for day, total in sorted(totals.items())
-        }
+        return {day: EventsDay(rejected[day], files[day], absorbed[day]) for day in sorted(files)}
 
     def columns_in(self, mask: int) -> list[str]:
         """Returns the columns of a mask, whose lowest bit is the first column."""
@@ -391,10 +426,36 @@ class Deliveries(BaseModel):
         deliveries = [*self.files.values(), *self.retracted.values()]
         return {file.path for delivery in deliveries for file in delivery.keys}
 
+    def _write_lists(self, events: Snapshot[EventsRecord]) -> list[str]:
+        """Writes the delivery lists that differ from this version's, and returns the names of all.
+
+        Each day of the newest month has its own. Earlier months have one each, since on S3 each is a request.
+        """
+        days = {delivery.listed_under for delivery in [*self.files.values(), *self.retracted.values()]}
+        newest_month = max((day[:7] for day in days - {"empty"}), default="")
+        periods = {day: day if day.startswith(newest_month) else day[:7] for day in days}
+        lists = defaultdict[str, _DeliveryList](_DeliveryList)
+        for name, delivery in sorted(self.files.items()):
+            lists[periods[delivery.listed_under]].files[name] = delivery
+        for name, delivery in sorted(self.retracted.items()):
+            lists[periods[delivery.listed_under]].retracted[name] = delivery
+        unchanged = {
+            period_of(name): name
+            for name, content in read_lists(events).items()
+            if lists.get(period_of(name)) == _parse_list(content)
+        }
+        return [
+            unchanged.get(period) or write_list(events.table, period, deliveries.model_dump(mode="json"))
+            for period, deliveries in sorted(lists.items())
+        ]
+
     def _column_types(self) -> dict[str, ColumnType]:
         bits = dict.fromkeys(self.columns, 0) | self.cell_types
+        previous = None
         for delivery in self.files.values():
-            if delivery.days:
-                for name, found in delivery.cell_types.items():
+            # Most files have the types of the one before.
+            if delivery.days and delivery.cell_types != previous:
+                previous = delivery.cell_types
+                for name, found in previous.items():
                     bits[name] |= found
         return {name: column_type(found) for name, found in bits.items()}

@@ -35,8 +35,11 @@ def format_1_files_to_index(
 def index_format_1_files(
     warehouse: Warehouse, record: Deliveries, logs: LogConfig, listed: Sequence[SourceFile]
 ) -> None:
-    """Writes the row keys of `format_1_files_to_index`, and updates their entries in `record`."""
-    files = format_1_files_to_index(record, logs, listed)
+    """Writes the row keys of `format_1_files_to_index`, and updates their entries in the draft `record`."""
+    files = [
+        (file, record.editable(file.name, is_retracted=file.name in record.retracted))
+        for file, _ in format_1_files_to_index(record, logs, listed)
+    ]
     index_files(warehouse, logs, files)
     for _, delivery in files:
         delivery.query = logs.source.query()

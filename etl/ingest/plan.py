@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import date
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -101,25 +102,27 @@ class _Planner:
         self._logs = logs
         self._dates = dates
         self._force = force
-        self._versions = {file.name: fingerprint(file.version) for file in listed}
-        self._late_files = logs.arrival.late_files(listed)
+        self._versions = {file.name: file.version for file in listed}
+        self._waits_for = logs.arrival.lateness(listed)
+        # Cached, since a plan goes through every file that was ever ingested.
+        self._reading_on = cache(partial(settings_fingerprint, logs.source))
+        self._meaning = logs.source.meaning()
         self._policy = RejoinPolicy(record, logs.source, logs.tables)
 
     def plan_listed_file(self, file: SourceFile) -> PlannedFile:
         previous = self._record.files.get(file.name)
-        current = delivery_of(file, self._logs.source)
         missing_tables = [name for name, table in self._logs.tables.on(file.day).items() if not table.files]
-        freshness = self._freshness_of(previous, current)
+        freshness = self._freshness_of(previous, file)
         hold = self._record.holds.get(file.name)
         if self._is_forced(previous, hold):
-            if previous and previous.version == current.version:
+            if previous and previous.version == file.version:
                 freshness = FORCED
         elif freshness.due and hold and self._is_still_held(file, hold):
             freshness = Freshness("held", hold.why)
         if not freshness.due:
             return PlannedFile(file, freshness)
 
-        if previous and previous.meaning != current.meaning:
+        if previous and previous.meaning != self._meaning:
             # Rows of another label, time or zone must not stay beside the new ones, so it cannot wait.
             if missing_tables:
                 raise InputError(
@@ -132,11 +135,13 @@ class _Planner:
             )
         if freshness == FORCED:
             return PlannedFile(file, freshness)
-        if file.name in self._late_files:
-            return PlannedFile(file, Freshness("waiting", self._late_files[file.name]))
+        if why := self._waits_for(file):
+            return PlannedFile(file, Freshness("waiting", why))
         if not self._dates.contains(file.day):
             return PlannedFile(file, Freshness("waiting", "it is outside the dates asked for"))
-        if previous and (leaking := self._policy.leaking_table(previous, current)):
+        if previous and (
+            leaking := self._policy.leaking_table(previous, delivery_of(file, self._logs.source))
+        ):
             why = f"it must be joined again, but the undated table {leaking!r} is no longer as it was then"
             return PlannedFile(file, Freshness("stale", why), is_blocked=True)
         return PlannedFile(file, freshness)
@@ -156,7 +161,7 @@ class _Planner:
             if name in self._versions or (delivery.expired and not delivery.days):
                 continue
             file = SourceFile(name, path.base / name, 0, 0, delivery.path_date, {})
-            has_same_meaning = delivery.meaning == source.meaning()
+            has_same_meaning = delivery.meaning == self._meaning
             if delivery.table and path.covers(name) and path.is_table(delivery.table):
                 if file.day not in postponed_days or not has_same_meaning:
                     yield PlannedFile(file, REMOVED)
@@ -170,13 +175,13 @@ class _Planner:
             elif not has_current_query(delivery, source):
                 yield PlannedFile(file, ARCHIVED, is_blocked=True)
 
-    def _freshness_of(self, previous: Delivery | None, current: Delivery) -> Freshness:
+    def _freshness_of(self, previous: Delivery | None, file: SourceFile) -> Freshness:
         """Returns whether a file is new, re-delivered or otherwise stale."""
         if previous is None:
             return Freshness("missing", "it has not been ingested yet")
-        if previous.reading != current.reading:
+        if previous.reading != self._reading_on(file.day):
             return Freshness("stale", "the source settings changed")
-        if previous.version != current.version:
+        if previous.version != file.version:
             return Freshness("stale", "it was delivered again")
         if previous.orphaned:
             return Freshness("stale", "rows that it repeated were replaced")
@@ -196,7 +201,9 @@ class _Planner:
         if hold.accepts(file.version):
             return False
         overlaps_remain = all(
-            name in self._record.files and self._versions.get(name) == version
+            name in self._record.files
+            and name in self._versions
+            and fingerprint(self._versions[name]) == version
             for name, version in hold.overlaps.items()
         )
         return overlaps_remain and hold.attempt == inputs_fingerprint(file, self._logs)

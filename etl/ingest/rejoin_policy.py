@@ -40,17 +40,17 @@ class RejoinPolicy:
     def __init__(self, record: Deliveries, source: Source, tables: SideTables) -> None:
         self._source = source
         self._tables = tables
+        # Without side tables, no file is joined again.
+        files = record.files if source.tables else {}
         newest = 0
         newest_at_commit: dict[int, int] = {}
-        for delivery in sorted(record.files.values(), key=lambda delivery: delivery.sequence):
+        for delivery in sorted(files.values(), key=lambda delivery: delivery.sequence):
             newest = max(newest, delivery.newest_order)
             newest_at_commit[delivery.sequence] = newest
         label_delay = span_of(as_timedelta(source.label_delay))
         days_after = max((table.days_after for table in source.tables.values()), default=0)
         horizon = newest - label_delay - span_of(timedelta(days_after) + SIDE_TABLE_LATENESS)
-        recent = {
-            name: delivery for name, delivery in record.files.items() if delivery.newest_order > horizon
-        }
+        recent = {name: delivery for name, delivery in files.items() if delivery.newest_order > horizon}
         self._recent = set(recent)
         # The recent files that had rows past the label watermark when they were read.
         self._immature = {

@@ -64,7 +64,7 @@ class IngestTransaction:
         self._logs = logs
         self._source = logs.source
         self._before = before
-        self.after = before.model_copy(deep=True)
+        self.after = before.draft()
         self._freshness = {entry.file.name: entry.freshness for entry in planned}
         self._versions = {file.name: file.version for file in listed}
         self._removed = [
@@ -184,10 +184,10 @@ class IngestTransaction:
         try:
             found = compare(self.after, new)
         except DamagedFile as error:
-            for delivery in known.values():
+            for name, delivery in known.items():
                 if any(key_file.path == error.path.name for key_file in delivery.keys):
                     # `_add_missing_keys` makes them again.
-                    delivery.keys = []
+                    self.after.editable(name, is_retracted=name in self.after.retracted).keys = []
                     return self._find_redeliveries(staged)
             raise
 
@@ -225,6 +225,8 @@ class IngestTransaction:
         old = self.after.files
         candidates = same_day_files(new, old) if new else []
         unkeyed = [name for name in candidates if old[name].rows and not old[name].keys]
+        for name in unkeyed:
+            self.after.editable(name)
         if not self._source.sql:
             index_stored_rows(self._warehouse, self._source, self.after, unkeyed)
         for previous in (old[name] for name in unkeyed if not old[name].keys):
@@ -317,7 +319,7 @@ class IngestTransaction:
                 "`clickcross ingest --keep-old-rows` keeps them and goes on. If not, use another warehouse."
             )
         for name in uncovered:
-            self.after.files[name].adopted = True
+            self.after.editable(name).adopted = True
 
     # Taking files out of the commit
 

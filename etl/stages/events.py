@@ -120,7 +120,7 @@ class Events:
         self._watermark_day_and_hour = str(date.max), 0
         if self.days and (delay := span_of(as_timedelta(source.label_delay))):
             # From the newest row, not the clock: only later logs can bring the late clicks.
-            self.label_watermark = max(max(day.total.newest_order for day in self.days.values()) - delay, 0)
+            self.label_watermark = max(max(day.newest_order for day in self.days.values()) - delay, 0)
             local = time_of(self.label_watermark).astimezone(ZoneInfo(source.timezone))
             self._watermark_day_and_hour = str(local.date()), local.hour
 

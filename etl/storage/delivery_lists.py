@@ -1,6 +1,6 @@
-"""The delivery lists: one JSON file for each day, which says what each of that day's log files gave to `events`.
+"""The delivery lists: JSON files that say what each log file of a day or a month gave to `events`.
 
-A list is named by its content and never changes. So a commit writes only the lists of the days that it touches,
+A list is named by its period and its content, and never changes. So a commit writes only the lists that it touches,
 and the record of `events` names the current ones.
 """
 
@@ -38,13 +38,24 @@ def read_deliveries(events: Snapshot[EventsRecord]) -> DeliveryList:
     record: Mapping[str, Any] = events.record
     if isinstance(record["files"], dict):
         return {"files": record["files"], "retracted": record.get("retracted", {})}
-    paths = [events.table.path / FOLDER / name for name in record["files"]]
-    with ThreadPoolExecutor(READS_AT_ONCE) as threads:
-        lists = list(map(json.loads, threads.map(partial(_read_list, events.table.remedy), paths)))
+    lists = list(map(json.loads, read_lists(events).values()))
     return {
         "files": dict(sorted(entry for day in lists for entry in day["files"].items())),
         "retracted": dict(sorted(entry for day in lists for entry in day["retracted"].items())),
     }
+
+
+def read_lists(events: Snapshot[EventsRecord]) -> dict[str, bytes]:
+    """Returns the JSON of each list, by its name. Formats 1 and 2 have none. Errors are `read_deliveries`'s."""
+    names = [] if isinstance(events.record["files"], dict) else events.record["files"]
+    paths = [events.table.path / FOLDER / name for name in names]
+    with ThreadPoolExecutor(READS_AT_ONCE) as threads:
+        return dict(zip(names, threads.map(partial(_read_list, events.table.remedy), paths), strict=True))
+
+
+def period_of(list_name: str) -> str:
+    """Returns the day or the month that a list covers."""
+    return list_name.rpartition("_")[0]
 
 
 def files_lacking(column: int, present: Mapping[str, int]) -> list[str]:
@@ -53,16 +64,12 @@ def files_lacking(column: int, present: Mapping[str, int]) -> list[str]:
     return [name for name, mask in present.items() if mask and not mask >> column & 1]
 
 
-def write_deliveries(events: Table[EventsRecord], by_day: Mapping[str, DeliveryList]) -> list[str]:
-    """Writes the lists that are not stored yet, and returns the names of all."""
-    stored = {path.name for path in children(events.path / FOLDER)}
-    names = []
-    for day, deliveries in sorted(by_day.items()):
-        text = json.dumps(deliveries)
-        names.append(name := f"{day}_{_digest(text.encode())}.json")
-        if name not in stored:
-            write_text(events.path / FOLDER / name, text)
-    return names
+def write_list(events: Table[EventsRecord], period: str, deliveries: Mapping[str, Any]) -> str:
+    """Writes a dumped list, and returns its name."""
+    text = json.dumps(deliveries)
+    name = f"{period}_{_digest(text.encode())}.json"
+    write_text(events.path / FOLDER / name, text)
+    return name
 
 
 def unlisted_delivery_lists(events: Table[EventsRecord], records: Collection[EventsRecord]) -> list[Path]:

@@ -65,8 +65,10 @@ def day_arrived(config: ConfigLike = "clickcross.yaml", *, day: DateLike) -> Arr
         for file in files
         if file.day == date or (not file.day and file.modified_ns / 1e9 >= ended.timestamp())
     ]
-    for name, why in logs.arrival.late_files(day_files).items():
-        return ArrivalResult(str(date), False, f"{name} is not complete: {why}")
+    waits_for = logs.arrival.lateness(day_files)
+    for file in day_files:
+        if why := waits_for(file):
+            return ArrivalResult(str(date), False, f"{file.name} is not complete: {why}")
     for name, side in logs.tables.on(date).items() if day_files else ():
         if not side.files:
             return ArrivalResult(str(date), False, f"the table {name!r} has no file for it")

@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 
 from pydantic import field_validator
@@ -28,25 +29,33 @@ class Arrival(Settings):
 
     def is_marker(self, file: SourceFile) -> bool:
         """Returns whether this is a marker, and so no log."""
-        return file.path.name in self._marker_names(file)
+        return bool(self.marker) and file.path.name in self._marker_names(file)
 
-    def late_files(self, files: Sequence[SourceFile]) -> dict[str, str]:
-        """Returns what each incomplete file is waiting for. The files of one date share a quiet period."""
+    def lateness(self, files: Sequence[SourceFile]) -> Callable[[SourceFile], str | None]:
+        """Returns a function that says what one of these files is waiting for, if it is not complete.
+
+        The files of one date share a quiet period. Each marker is looked for once, and only when a file needs it.
+        """
         last_change: dict[object, int] = defaultdict(int)
-        for file in files:
-            last_change[file.day or file.name] = max(last_change[file.day or file.name], file.modified_ns)
         quiet_seconds = as_timedelta(self.settle).total_seconds()
-        reasons = {}
-        # A table's files arrive whole, with its commit.
-        for file in (file for file in files if not file.table):
-            if self.marker and not any(marker.exists() for marker in self._marker_paths(file)):
-                reasons[file.name] = f"there is no {self._marker_names(file)[0]} yet"
-            elif quiet_seconds and time.time() - last_change[file.day or file.name] / 1e9 < quiet_seconds:
-                reasons[file.name] = f"it was written less than {self.settle} ago"
-        return reasons
+        for file in files if quiet_seconds else ():
+            last_change[file.day or file.name] = max(last_change[file.day or file.name], file.modified_ns)
+        exists = cache(lambda marker: marker.exists())
+
+        def waits_for(file: SourceFile) -> str | None:
+            # A table's files arrive whole, with its commit.
+            if file.table:
+                return None
+            if self.marker and not any(map(exists, self._marker_paths(file))):
+                return f"there is no {self._marker_names(file)[0]} yet"
+            if quiet_seconds and time.time() - last_change[file.day or file.name] / 1e9 < quiet_seconds:
+                return f"it was written less than {self.settle} ago"
+            return None
+
+        return waits_for
 
     def _marker_names(self, file: SourceFile) -> list[str]:
-        dates = [file.day.isoformat(), file.day.strftime("%Y%m%d")] if file.day else [DATE_FIELD]
+        dates = [str(file.day), str(file.day).replace("-", "")] if file.day else [DATE_FIELD]
         return [self.marker.replace(DATE_FIELD, spelled) for spelled in dates] if self.marker else []
 
     def _marker_paths(self, file: SourceFile) -> list[Path]:
