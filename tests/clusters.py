@@ -42,22 +42,33 @@ def running(command, log, **options):
                     os.killpg(process.pid, signal.SIGKILL)
 
 
+def self_signed(folder):
+    """Returns moto's options for HTTPS on loopback. The second is its certificate."""
+    key, certificate = folder / "s3.key", folder / "s3.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=tests -addext subjectAltName=IP:127.0.0.1"
+    options = ["-addext", "basicConstraints=critical,CA:FALSE", "-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *options], check=True, capture_output=True)
+    return ["-c", certificate, "-k", key]
+
+
 @contextmanager
-def s3_server(folder, bucket):
-    """Yields the variables that lead to it, and to nothing else."""
-    port = free_port()
+def s3_server(folder, bucket, https=False):
+    """Yields the variables that lead to it, and to nothing else. It logs each request in s3.log."""
+    port, tls = free_port(), self_signed(folder) if https else []
+    url, bundle = f"{'https' if https else 'http'}://127.0.0.1:{port}", str(tls[1]) if https else None
     variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        **({"AWS_ENDPOINT_URL_S3": url, "AWS_CA_BUNDLE": bundle} if https else {"AWS_ENDPOINT_URL": url}),
         "AWS_ACCESS_KEY_ID": "tests",
         "AWS_SECRET_ACCESS_KEY": "a-secret-of-the-tests",
         "AWS_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
-    with running([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], folder / "s3.log"):
+    with running(
+        [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port, *tls], folder / "s3.log"
+    ):
         wait_until(lambda: is_listening(port))
-        s3fs.S3FileSystem(endpoint_url=variables["AWS_ENDPOINT_URL"], key="tests", secret="tests").mkdir(
-            bucket
-        )
+        options = {"key": "tests", "secret": "tests", "client_kwargs": {"verify": bundle}}
+        s3fs.S3FileSystem(endpoint_url=url, **options).mkdir(bucket)
         # A cached client would still lead to an earlier server's port.
         s3fs.S3FileSystem.clear_instance_cache()
         yield variables

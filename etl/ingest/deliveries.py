@@ -262,7 +262,7 @@ class EventsDay:
             total.add(stats)
         return total
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return sum(stats.rows for stats in self.files.values())
 

@@ -102,14 +102,14 @@ class DayChecks:
 
     def window(self, until: date | None, length: int) -> list[str]:
         """Returns the training window: the usable days with mature rows, of the newest `length` up to `until`."""
-        usable = [
-            day
-            for day in self.events.days
-            if day <= str(until or date.max) and self.is_usable(day) and self.events.mature_rows(day)
-        ]
-        return [
-            day for day in usable if (date.fromisoformat(usable[-1]) - date.fromisoformat(day)).days < length
-        ]
+        window = list[str]()
+        # From the newest back, so that the days before the window cost nothing.
+        for day in reversed(self.events.days):
+            if window and (date.fromisoformat(window[0]) - date.fromisoformat(day)).days >= length:
+                break
+            if day <= str(until or date.max) and self.is_usable(day) and self.events.mature_rows(day):
+                window.append(day)
+        return window[::-1]
 
     def days(self) -> list[str]:
         """Returns the days that have a check or a held file."""

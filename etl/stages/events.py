@@ -139,7 +139,9 @@ class Events:
 
     def mature_rows(self, day: str) -> int:
         """Returns the number of the day's rows in whole hours before the label watermark."""
-        return sum(self.day(day).total.hours[: self._mature_hours(day)])
+        hours = self._mature_hours(day)
+        # Most days are wholly mature, and need no sums by hour.
+        return self.day(day).rows if hours == 24 else sum(self.day(day).total.hours[:hours])
 
     def mature_content_ids(self, day: str) -> list[str]:
         """Returns the content id of each file's mature rows of the day. Clicks that arrive in time change none."""

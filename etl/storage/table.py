@@ -27,6 +27,8 @@ from clickcross.common.paths import check_can_write, children, is_remote, remove
 from clickcross.etl.storage.s3 import require_plain_url, storage_options
 
 APP_ID = "clickcross"
+# Each opening of a table reads every commit since the last checkpoint, which deltalake writes only every 100.
+CHECKPOINT_COMMITS = 10
 # Either would make a Parquet file, read directly, differ from the table.
 UNSUPPORTED = {"deletionVectors": "deletion vectors", "columnMapping": "column mapping"}
 
@@ -138,6 +140,10 @@ class Table[Record = Any]:
         delta.create_write_transaction(
             actions, "append", delta.schema(), partitions, commit_properties=properties
         )
+        # `delta` is still at the version before this commit.
+        if (delta.version() + 1) // CHECKPOINT_COMMITS > opened_at // CHECKPOINT_COMMITS:
+            delta.update_incremental()
+            delta.create_checkpoint()
         self.sync_log(since=opened_at)
         # The previous record stays, for a reader that opened the table just before the commit.
         for old in earlier - {current} if record is not None else ():

@@ -141,7 +141,11 @@ def _duplicate_files(
     has_ids: bool,
 ) -> dict[str, Duplicate]:
     """Returns the new files to hold. Of two new files with the same rows, the later is the duplicate."""
-    kept = {name: delivery for name, delivery in record.files.items() if name in present and name not in new}
+    # Only these can have a new file's rows. Each new file is compared with each.
+    signatures = {delivery.dateless_signature for delivery in new.values()} - {0}
+    redated = [name for name, delivery in record.files.items() if delivery.dateless_signature in signatures]
+    candidates = [*same_day_files(new, record.files), *redated]
+    kept = {name: record.files[name] for name in candidates if name in present and name not in new}
     admitted = {name for name in new if _was_admitted(new[name], record)}
     duplicates = {}
     for name in sorted(new, key=lambda name: (name not in admitted, new[name].modified_ns, name)):

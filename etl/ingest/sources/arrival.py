@@ -29,7 +29,7 @@ class Arrival(Settings):
 
     def is_marker(self, file: SourceFile) -> bool:
         """Returns whether this is a marker, and so no log."""
-        return bool(self.marker) and file.path.name in self._marker_names(file)
+        return bool(self.marker) and file.name.rpartition("/")[2] in self._marker_names(file)
 
     def lateness(self, files: Sequence[SourceFile]) -> Callable[[SourceFile], str | None]:
         """Returns a function that says what one of these files is waiting for, if it is not complete.

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import date
+from functools import cache
 from glob import escape, glob
 from pathlib import Path
 from typing import NamedTuple
@@ -99,7 +100,9 @@ class SourcePath:
             re.escape(token) if literal else GLOB_TOKENS.get(token, re.escape(token)) for token in tokens
         )
         self._regex = re.compile(".*" if self._pattern == "." else f"{regex}(?:/.*)?", re.DOTALL)
-        self._literal_parts = set(Path(self._pattern).parts)
+        literal_parts = {".", *Path(self._pattern).parts}
+        # Cached, since many files share a folder, and many folders have files of the same names.
+        self._is_log_part = cache(lambda part: part in literal_parts or not NOT_LOGS.search(part))
 
     @classmethod
     def of(cls, section: Source | SideTable, base: Path) -> SourcePath:
@@ -134,9 +137,7 @@ class SourcePath:
 
     def _is_log(self, name: str) -> bool:
         """A name that the pattern spells out counts as a log even if it matches `NOT_LOGS`."""
-        return self.covers(name) and not any(
-            map(NOT_LOGS.search, set(Path(name).parts) - self._literal_parts)
-        )
+        return self.covers(name) and all(map(self._is_log_part, name.split("/")))
 
     def _s3_files(self, skip: Path | None) -> Iterator[SourceFile]:
         """Lists with a single request where it can, since each request to S3 is slow."""
@@ -155,7 +156,7 @@ class SourcePath:
         }
         tables |= {name.partition("/_delta_log/")[0] for name in objects if "/_delta_log/" in name}
         for name, details in objects.items():
-            if self._is_log(name) and tables.isdisjoint(map(str, Path(name).parents)):
+            if self._is_log(name) and not (tables and tables.intersection(map(str, Path(name).parents))):
                 modified_ns = round(details["LastModified"].timestamp()) * 10**9
                 yield self._file(name, details["size"], modified_ns)._replace(revision=details["ETag"])
         for table in tables:
@@ -165,39 +166,50 @@ class SourcePath:
         skip = None if skip and is_remote(skip) else skip
         # A table's partitions need not be folders, so no glob would find them.
         names = {str(folder) for folder in Path(self._pattern).parents if self.is_table(folder)}
-        for name in names or set(self._glob_names(skip)):
-            if self.is_table(name):
+        for name, is_table in (dict.fromkeys(names, True) or dict(self._glob_names(skip))).items():
+            if is_table:
                 yield from self._table_files(name)
             else:
-                status = (self.base / name).stat()
+                status = os.stat(os.path.join(self.base, name))  # noqa: PTH116, PTH118
                 yield self._file(name, status.st_size, status.st_mtime_ns)
 
-    def _glob_names(self, skip: Path | None) -> Iterator[str]:
-        """Yields the files and the Delta tables that match. A date is one folder, or three."""
+    def _glob_names(self, skip: Path | None) -> Iterator[tuple[str, bool]]:
+        """Yields the files and the Delta tables that match, and which are tables. A date is one folder, or three."""
+
+        @cache
+        def tables_above(folder: str) -> list[str]:
+            above = tables_above(os.path.dirname(folder)) if os.path.dirname(folder) != folder else []  # noqa: PTH120
+            return [name, *above] if self.is_table(name := folder or ".") else above
+
         for date_glob in ("*", "*/*/*") if self.is_dated else ("",):
             pattern = "".join(date_glob if token == DATE_FIELD else token for token in self._glob)
             for found in glob(pattern, root_dir=self.base, recursive=True):  # noqa: PTH207
                 if self.covers(found) and not (skip and (self.base / found).resolve().is_relative_to(skip)):
                     # A table's folder also holds files that it has deleted.
-                    tables = [str(folder) for folder in Path(found).parents if self.is_table(folder)]
-                    yield from tables or self._logs_at(found, skip)
+                    if tables := tables_above(os.path.dirname(found.rstrip("/"))):  # noqa: PTH120
+                        yield from ((table, True) for table in tables)
+                    else:
+                        yield from self._logs_at(found, self.base / found, skip)
 
-    def _logs_at(self, name: str, skip: Path | None) -> list[str]:
-        """Returns the files and the Delta tables at or below this name."""
-        path = self.base / name
-        if not self._is_log(name):
-            return []
-        if not path.is_dir():
-            return [name] if path.is_file() else []
-        if skip and path.resolve() == skip:
-            return []
-        if self.is_table(name):
-            return [name]
-        children = (os.path.normpath(Path(name, child.name)) for child in path.iterdir())
-        return [log for child in children for log in self._logs_at(child, skip)]
+    def _logs_at(
+        self, name: str, entry: Path | os.DirEntry[str], skip: Path | None
+    ) -> Iterator[tuple[str, bool]]:
+        """Like `_glob_names`, for what is at or below this name."""
+        if not self._is_log(name) or not (entry.is_file() or entry.is_dir()):
+            return
+        if entry.is_file():
+            yield name, False
+        elif skip and Path(entry).resolve() == skip:
+            return
+        elif self.is_table(name):
+            yield name, True
+        else:
+            with os.scandir(entry) as children:
+                for child in children:
+                    yield from self._logs_at(os.path.normpath(f"{name}/{child.name}"), child, skip)
 
     def _file(self, name: str, size: int, modified_ns: int) -> SourceFile:
-        constants = folder_values(name)
+        constants = folder_values(name) if "=" in name else {}
         return SourceFile(name, self.base / name, size, modified_ns, self._day(name, constants), constants)
 
     def _table_files(self, name: str, table: SourceTable | None = None) -> Iterator[SourceFile]:
@@ -228,7 +240,7 @@ class SourcePath:
         try:
             if match and match.groups():
                 return date.fromisoformat(match[1].replace("/", "-"))
-            return day_of(constants)
+            return day_of(constants) if constants else None
         except ValueError:
             raise InputError(f"{name} has no real date where source.path says {DATE_FIELD}.") from None
 

@@ -228,6 +228,26 @@ print(own.sparkContext.getLocalProperty("spark.jobGroup.id"), own.sparkContext.e
     assert len(project.table("features")) == 300
 
 
+def test_executors_reach_a_store_with_its_own_certificate_and_no_log_shows_a_key(master, servers, tmp_path):
+    logged = {
+        "spark.eventLog.enabled": True,
+        "spark.eventLog.dir": str(tmp_path),
+        "spark.eventLog.compress": False,
+    }
+    spark = {"master": master, "settings": ON_LOOPBACK | logged}
+    project = Project(tmp_path, warehouse="s3://secure/warehouse", spark=spark).deliver_days([0], 300)
+    with s3_server(tmp_path, "secure", https=True) as variables:
+        # The driver's path means nothing in an executor's folder. Nothing listens at the general endpoint.
+        variables |= {"AWS_CA_BUNDLE": "s3.pem", "AWS_ENDPOINT_URL": "http://127.0.0.1:1"}
+        done = clickcross(
+            "ingest", "--json", cwd=project.folder, env=variables | {"SPARK_LOCAL_IP": "127.0.0.1"}
+        )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["rows"] == 300
+    logs = [*tmp_path.glob("eventlog*/events_*"), *servers.glob("[ab]/*/*/stderr")]
+    assert len(logs) > 1 and not any(variables["AWS_SECRET_ACCESS_KEY"] in log.read_text() for log in logs)
+
+
 def test_a_config_cannot_move_a_running_session(project):
     session()
     config = jobs.load_config(

@@ -55,3 +55,19 @@ def test_a_list_that_was_edited_is_reported_as_damaged(tmp_path, deliveries):
     path.write_text(path.read_text().replace('"rows": 10', '"rows": 11'))
     with pytest.raises(DamagedFile, match=f"{name}.*backup"):
         Deliveries.of(warehouse.events.snapshot())
+
+
+def test_earlier_months_have_one_list_each_and_no_commit_writes_them_again(tmp_path):
+    files = [delivery(f"{number}.csv", number) for number in range(-60, 3)]
+    deliveries = Deliveries(files={file.name: file for file in files})
+    before = commit(warehouse := Warehouse(tmp_path), deliveries)
+    assert sorted(name.partition("_")[0] for name in before) == [
+        "2026-01",
+        "2026-02",
+        *map(day, range(-1, 3)),
+    ]
+    draft = Deliveries.of(warehouse.events.snapshot()).draft()
+    draft.editable("2.csv").adopted = True
+    assert Deliveries.of(warehouse.events.snapshot()) == deliveries
+    assert [name[:10] for name, _ in commit(warehouse, draft).items() - before.items()] == [day(2)]
+    assert Deliveries.of(warehouse.events.snapshot()) == draft
