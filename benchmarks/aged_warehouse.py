@@ -1,5 +1,6 @@
 """A warehouse with years of hourly log files behind it, made by copying one ingested day to earlier dates."""
 
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -69,3 +70,11 @@ def add_history(path: Path, files: int) -> None:
                 update=identity | {"days": {str(file.day): original.days[first]}}
             )
     record.commit(events, events.schema, added, [])
+
+
+def listing_seconds(path: Path) -> float:
+    """Returns the CPU time that it takes to list a project's logs."""
+    config = jobs.load_config(path)
+    started = time.process_time()
+    list_files(config.logs, config.open_warehouse().path)
+    return time.process_time() - started

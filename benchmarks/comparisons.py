@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import feature_speed, training_speed
+from benchmarks import feature_speed, overheads, training_speed
 from benchmarks.lines import Line, rated, timed
 from benchmarks.measuring import COMMAND, command, measure, seconds_of
 from benchmarks.projects import WARM_UP_ROWS, set_aside, with_table_of, write_project
@@ -166,6 +166,12 @@ class Comparisons:
             None,
             None,
         )
+
+    def startup(self) -> Iterator[Line]:
+        return overheads.startup(self._project(10_000))
+
+    def age(self) -> Iterator[Line]:
+        return overheads.age(self.folder / "age", self.seed)
 
     def commands(self) -> Iterator[Line]:
         self._trained("lr")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from clickcross.common.startup import quick_imports
+from clickcross.common.startup import skip_pandas
 
 # An environment variable that marks the workers of clickcross's own tasks. Spark keeps others for a user's.
 ARROW_ONLY = "CLICKCROSS_ARROW_ONLY"
@@ -23,8 +23,7 @@ def _run_task(
     """
     module_count = len(sys.modules)
     if ARROW_ONLY in os.environ and "pyarrow" not in sys.modules:
-        with quick_imports():
-            pass
+        skip_pandas()
     exit_code = worker(connection, authenticated)
     if len(sys.modules) > module_count:
         # First, so that the task's own garbage is not kept for good.

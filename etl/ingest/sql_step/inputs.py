@@ -69,7 +69,7 @@ class WrittenInput(NamedTuple):
     path: Path
     stats: FileStats
     # Its good rows include those that the copy leaves out.
-    count: RejectCount
+    rejects: RejectCount
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class QueryInputWriter:
         written = require_no_corrupt_files(run_tasks("Reading", self, inputs))
         counts = defaultdict[str, list[RejectCount]](list)
         for copy in written:
-            counts[copy.stats.name].append(copy.count)
+            counts[copy.stats.name].append(copy.rejects)
         require_no_corrupt_files(
             catch_corrupt_file(name, partial(require_few_rejects, parts, self.source))
             for name, parts in counts.items()

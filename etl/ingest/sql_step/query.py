@@ -150,7 +150,7 @@ def _with_results(
         fragment = query_input.fragment
         due_file = by_name[fragment.name]
         result = results.get(index)
-        copy.stats.filtered = copy.count.accepted - (read_footer(result).num_rows if result else 0)
+        copy.stats.filtered = copy.rejects.accepted - (read_footer(result).num_rows if result else 0)
         due_file.delivery.add(copy.stats)
         if result:
             due_file.fragments.append(fragment._replace(log=QueryResult.of(fragment.log, result), part=None))
