@@ -1,6 +1,7 @@
 """Making a challenger: training it, putting it through the gate, and storing its bundle."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -56,13 +57,16 @@ def train_challenger(warehouse: Warehouse, plan: RunPlan, model: ModelPlan) -> N
         parent,
     )
     trained.encoding.save(work)
-    save_distributions(work, measure_distributions(warehouse, events, plan.window, trained.encoding))
     holdout = HoldoutRows(warehouse, events, plan.window, trained.split, config.spec, config.train.device)
     leaks = LeakEvidence(warehouse, plan)
     baselines = Baselines(warehouse, plan, model, holdout, leaks)
     totals = list(map(CountStage(warehouse, events, config.spec).label_totals, plan.window))
     positives = {name: sum(day[name].positives for day in totals) for name in config.labels}
-    decision = _judge(config, holdout, baselines, trained, work, positives)
+    # Each of the two leaves a core idle for most of its time.
+    with ThreadPoolExecutor(1) as thread:
+        distributions = thread.submit(measure_distributions, warehouse, events, plan.window, trained.encoding)
+        decision = _judge(config, holdout, baselines, trained, work, positives)
+    save_distributions(work, distributions.result())
     refresh_history(config, warehouse, events, work, plan.options.until)
     choice = config.choice_in(warehouse.vocabulary.snapshot().record)
     Manifest(

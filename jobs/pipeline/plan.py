@@ -87,16 +87,19 @@ def plan_run(config: Config, state: WarehouseState, options: RunOptions) -> RunP
     return RunPlan(config, options, state, policy, window, encoding, training)
 
 
+def why_full_retrain(plan: RunPlan, encoding: FittedEncoding) -> str | None:
+    """Returns why a full retrain is due under this encoding, or None if a warm start or nothing is."""
+    if not _is_model_due(plan, encoding):
+        return None
+    return ASKED_FOR if plan.options.full else plan.policy.why_full(encoding.boundaries)
+
+
 def plan_model(plan: RunPlan, encoding: FittedEncoding) -> ModelPlan | None:
     """Returns the challenger to train under this encoding, or None if none is due."""
-    champion = plan.state.champion.manifest
-    has_new_boundaries = (
-        plan.options.refit and champion and champion.lineage.boundaries != encoding.boundaries
-    )
-    if not (plan.training.due or (has_new_boundaries and not plan.policy.is_champion_ahead)):
+    if not _is_model_due(plan, encoding):
         return None
     spec = plan.config.spec_in(plan.state.vocabulary)
-    if why := ASKED_FOR if plan.options.full else plan.policy.why_full(encoding.boundaries):
+    if why := why_full_retrain(plan, encoding):
         return plan_full_retrain(plan, encoding, spec, why)
     why = f"from {plan.state.champion.id}"
     return ModelPlan(
@@ -107,6 +110,14 @@ def plan_model(plan: RunPlan, encoding: FittedEncoding) -> ModelPlan | None:
 def plan_full_retrain(plan: RunPlan, encoding: FittedEncoding, spec: Spec, why: str) -> ModelPlan:
     """Returns a challenger that learns the whole window from scratch, under an encoding of this spec."""
     return ModelPlan(*_ids(plan, encoding, spec, "full"), encoding, spec, "full", why, plan.window)
+
+
+def _is_model_due(plan: RunPlan, encoding: FittedEncoding) -> bool:
+    champion = plan.state.champion.manifest
+    has_new_boundaries = (
+        plan.options.refit and champion and champion.lineage.boundaries != encoding.boundaries
+    )
+    return bool(plan.training.due or (has_new_boundaries and not plan.policy.is_champion_ahead))
 
 
 def _ids(plan: RunPlan, encoding: FittedEncoding, spec: Spec, mode: str) -> tuple[str, str]:

@@ -30,6 +30,12 @@ def plain_lookup(weight: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return weight.index_select(0, rows)
 
 
+def sum_modulo(a: torch.Tensor, b: torch.Tensor, modulus: int) -> torch.Tensor:
+    """Returns (a + b) % modulus for integers that are below it, in steps that torch vectorises."""
+    sums = a + (b - modulus)
+    return sums.sub_(sums.clamp(-1, 0), alpha=modulus)
+
+
 class StepRunner:
     """Does the same work on each batch."""
 
@@ -59,6 +65,10 @@ class DeviceBackend:
     def sum_by_row(self, values: torch.Tensor, rows: torch.Tensor, count: int) -> torch.Tensor:
         """Adds each item to its row, reproducibly: [items, dim] -> [count, dim]."""
         return FixedPointSum.apply(values, rows, count)
+
+    def pair_buckets(self, hashes: torch.Tensor, pairs: torch.Tensor, buckets: int) -> torch.Tensor:
+        """Returns [pairs, rows]: the `sum_modulo` of each of `pairs` [2, pairs] of `hashes` [fields, rows]."""
+        return sum_modulo(hashes.index_select(0, pairs[0]), hashes.index_select(0, pairs[1]), buckets)
 
     def add_to_rows(self, sums: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
         """Adds each of `values` [items, dim] to its row of `sums`, reproducibly and in place."""

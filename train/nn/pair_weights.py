@@ -6,6 +6,7 @@ from itertools import combinations
 import torch
 
 from clickcross.train.backends import backend_for
+from clickcross.train.backends.base import sum_modulo
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
 from clickcross.train.distributed.sharding import WHOLE, Shard
@@ -41,16 +42,14 @@ class PairWeights(EmbeddingTable):
         bags = list(zip(self._bags(features), items, strict=True))
         buckets = self.row_count
         # Field by field, whole columns are copied at a time.
-        by_field = scalars.T.contiguous()
-        left, right = self.scalar_pairs[0], self.scalar_pairs[1]
-        sums = [(by_field - buckets).index_select(0, left).add_(by_field.index_select(0, right))]
-        sums += [scalars.index_select(0, bag.rows) + (hashes - buckets)[:, None] for bag, hashes in bags]
+        sums = [backend_for(scalars.device).pair_buckets(scalars.T.contiguous(), self.scalar_pairs, buckets)]
+        sums += [
+            sum_modulo(scalars.index_select(0, bag.rows), hashes[:, None], buckets) for bag, hashes in bags
+        ]
         for (a, a_hashes), (b, b_hashes) in combinations(bags, 2):
             partners, _ = _partners(a, b, features.rows)
-            sums.append((a_hashes - buckets)[:, None] + b_hashes[partners])
-        rows = torch.cat([part.reshape(-1) for part in sums]) if bags else sums[0].view(-1)
-        # Adding `buckets` back to the negative sums gives the remainder, in steps that torch vectorises.
-        return rows.sub_(rows.clamp(-1, 0), alpha=buckets)
+            sums.append(sum_modulo(b_hashes[partners], a_hashes[:, None], buckets))
+        return torch.cat([part.reshape(-1) for part in sums]) if bags else sums[0].view(-1)
 
     def embed(self, vectors: torch.Tensor, features: Features) -> tuple[torch.Tensor, dict[str, Jagged]]:
         bags = self._bags(features)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from clickcross.train import layers
+from clickcross.train.backends import CPU
 from clickcross.train.backends.base import DeviceBackend
 from clickcross.train.backends.cpu import adagrad, frozen, linear, onednn, sparse_relu
 from clickcross.train.backends.cpu.adagrad import NumbaRowAdagrad
@@ -47,6 +48,17 @@ def test_the_numba_lookup_takes_any_integers_and_refuses_those_outside():
     for row in (5, -1):
         with pytest.raises(IndexError):
             optimizer.lookup(torch.tensor([row]))
+
+
+@pytest.mark.parametrize("buckets", [2, 1000, 1 << 30])
+def test_a_pairs_bucket_is_the_remainder_of_its_hashes_sum(buckets):
+    torch.manual_seed(0)
+    hashes = torch.randint(buckets, (5, 77), dtype=torch.int32)
+    pairs = torch.triu_indices(5, 5, 1)
+    for backend in (CPU, DeviceBackend()):
+        assert backend.pair_buckets(hashes, pairs, buckets).equal(
+            hashes[pairs].sum(0).remainder(buckets).int()
+        )
 
 
 def test_a_onednn_layer_and_its_gradients_equal_torchs(monkeypatch):

@@ -48,6 +48,13 @@ class CpuBackend(DeviceBackend):
 
         return exchange.distinct_rows(rows, size, ranks)
 
+    def pair_buckets(self, hashes: torch.Tensor, pairs: torch.Tensor, buckets: int) -> torch.Tensor:
+        if not has_numba() or torch.compiler.is_compiling():
+            return super().pair_buckets(hashes, pairs, buckets)
+        from clickcross.train.backends.cpu.embedding_kernels import pair_buckets
+
+        return torch.from_numpy(pair_buckets(hashes.numpy(), pairs.numpy(), buckets))
+
     def add_to_rows(self, sums: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
         if not has_numba():
             return super().add_to_rows(sums, rows, values)

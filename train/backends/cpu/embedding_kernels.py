@@ -55,6 +55,19 @@ def _gather_shard(weight: np.ndarray, rows: np.ndarray, vectors: np.ndarray) -> 
             vectors[i, dim] = weight[row, dim]
 
 
+@inner
+def pair_buckets(hashes: np.ndarray, pairs: np.ndarray, buckets: int) -> np.ndarray:
+    """Does the work of `DeviceBackend.pair_buckets` in one pass."""
+    sums = np.empty((pairs.shape[1], hashes.shape[1]), np.int32)
+    for pair in range(len(sums)):
+        left, right = hashes[pairs[0, pair]], hashes[pairs[1, pair]]
+        for row in range(len(left)):
+            total = np.uint32(left[row] + right[row])
+            # Below `buckets`, the difference wraps around and is the larger.
+            sums[pair, row] = min(total, np.uint32(total - buckets))
+    return sums
+
+
 @kernel
 def accumulate(
     rows: np.ndarray,

@@ -20,7 +20,7 @@ from clickcross.train.backends.cpu.memory import LINE_FLOATS
 from clickcross.train.backends.cpu.simd import LANES, broadcast, multiply_add
 
 # A panel's possible widths. A row's sums stay in registers, and fewer than eight would wait for one another.
-PANEL_WIDTHS = (8 * LANES, 11 * LANES, 13 * LANES)
+PANEL_WIDTHS = tuple(range(8 * LANES, 14 * LANES, LANES))
 MAX_PANEL_WIDTH = PANEL_WIDTHS[-1]
 # With this many terms, the widest panel takes 26 KiB.
 CHUNK = 512 // LANES
@@ -128,8 +128,9 @@ def _block(
     out: np.ndarray,
     block: np.ndarray,
 ) -> None:
-    first_row, first_column = block[0], block[2]
-    rows, columns = block[1] - first_row, block[3] - first_column
+    first_row, stop_row, first_column, stop_column = block
+    rows = stop_row - first_row
+    columns = stop_column - first_column
     sums = _aligned_panel(rows)
     panel = _aligned_panel(CHUNK)
     for chunk in range(len(masks)):
@@ -145,22 +146,27 @@ def _block(
                 if term_step == 1:
                     prefetch(values, start + ROWS_AHEAD * row_step + line * LINE_FLOATS)
                 else:
-                    prefetch(
-                        values, start + LINE_FLOATS + (line * LINE_FLOATS + row % LINE_FLOATS) * term_step
-                    )
+                    # A term's cache line serves 16 rows, which take turns at fetching the next lines.
+                    next_term = line * LINE_FLOATS + row % LINE_FLOATS
+                    prefetch(values, start + LINE_FLOATS + next_term * term_step)
             if row < CHUNK:
-                next_source = (first_term + CHUNK + row) * right.shape[1] + first_column
-                for column in range(0, MAX_PANEL_WIDTH + LINE_FLOATS, LINE_FLOATS):
-                    prefetch(right, next_source + column)
+                _prefetch_panel_row(right, first_term + CHUNK + row, first_column)
             mask = masks[chunk, first_row + row]
             if mask:
                 _add_terms(values, start, term_step, mask, panel, columns, sums, row)
     offsets = bias[first_column:]
     for row in range(rows):
+        _prefetch_panel_row(out, first_row + row + 2 * ROWS_AHEAD, first_column)
         target = out[first_row + row, first_column:]
         for column in range(columns):
             total = sums[row, column] + offsets[column]
             target[column] = floor if total < floor else total
+
+
+@inner
+def _prefetch_panel_row(matrix: np.ndarray, row: int, first_column: int) -> None:
+    for column in range(0, MAX_PANEL_WIDTH + LINE_FLOATS, LINE_FLOATS):
+        prefetch(matrix, row * matrix.shape[1] + first_column + column)
 
 
 @inner
