@@ -10,6 +10,7 @@ import pyarrow as pa
 from clickcross.common.errors import InputError, needing_full_install
 from clickcross.common.resources import limit_thread_pools
 from clickcross.features.encoding.rows import RawRows
+from clickcross.serving.model_registry import Registry
 from clickcross.serving.onnx_network import ONNX_FILE, OnnxNetwork
 from clickcross.serving.outputs import output_names
 from clickcross.serving.preparer import Preparer, Problems, in_bundle
@@ -30,8 +31,8 @@ class Scorer(Preparer):
             ONNX Runtime and needs no torch.
         threads: The most threads for a forward pass; by default one for each core. For a bundle this sets torch's
             number, which holds for the whole process.
-        snapshot: Whether the bundle's files may be overwritten in place while it scores. Large tables are then mapped
-            from a copy in the temporary folder, and otherwise from the bundle.
+        snapshot: Whether the large tables of a bundle outside a warehouse are mapped from a copy in the temporary
+            folder. Without the copy, overwriting the bundle in place can end the process.
 
     Attributes:
         outputs: `p_click`, and `p_NAME` for each further label.
@@ -40,7 +41,7 @@ class Scorer(Preparer):
         InputError: There is no bundle there, or it is damaged.
     """
 
-    def __init__(self, bundle: str | Path, threads: int | None = None, snapshot: bool = False) -> None:
+    def __init__(self, bundle: str | Path, threads: int | None = None, snapshot: bool = True) -> None:
         limit_thread_pools()
         super().__init__(bundle)
         self.outputs = output_names(self.encoding.spec.labels)
@@ -56,6 +57,8 @@ class Scorer(Preparer):
 
         if threads:
             torch.set_num_threads(threads)
+        # In a warehouse a file is only ever replaced by a rename. Elsewhere people copy one model over another.
+        snapshot = snapshot and not Registry(self.folder.parent).has_promotion_history()
         with in_bundle():
             self._network = predictor.Predictor(
                 self.encoding, self.manifest.model, self.folder / WEIGHTS_FILE, snapshot

@@ -13,7 +13,6 @@ from clickcross.serving.model_registry import Registry
 from clickcross.train.data.fields import Fields
 from clickcross.train.engine.outcome import WEIGHTS_FILE
 from clickcross.train.nn.network import Network
-from clickcross.train.tensor_files import save_tensors
 
 
 def stored_registry(folder):
@@ -60,7 +59,7 @@ def untrained_bundle(folder, encoding, **model):
         for table in network.all_tables.values():
             table.weight.normal_(0, 0.3)
     (bundle := folder / "bundle").mkdir()
-    save_tensors(bundle / WEIGHTS_FILE, network.state_dict())
+    save_file({name: tensor.numpy() for name, tensor in network.state_dict().items()}, bundle / WEIGHTS_FILE)
     encoding.save(bundle)
     manifest.save(bundle)
     return bundle

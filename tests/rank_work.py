@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from safetensors.torch import load_file
 from sequence_batches import SEQUENCE_FIELDS, sequence_batch
 
 from clickcross.common.errors import InputError
@@ -28,7 +29,6 @@ from clickcross.train.models import NAMES
 from clickcross.train.nn.network import Network
 from clickcross.train.optim.sparse_adagrad import AdagradSettings
 from clickcross.train.settings import ModelSettings, TrainSettings
-from clickcross.train.tensor_files import load_tensors
 
 FIELDS = Fields({"number": 1000, "a b": 7})
 OPTIMIZERS = OptimizerSettings(0.001, AdagradSettings(0.05, 3), AdagradSettings(0.05, 3))
@@ -74,7 +74,7 @@ def job_on(folder, fields, columns, clicks, rows, model, **settings):
     job = job_of(folder, fields, columns, clicks, rows, model, **settings)
     outcome = job(ProcessGroup(), torch.device("cpu"))
     network = Network(fields, model).eval()
-    network.load_state_dict(load_tensors(folder / WEIGHTS_FILE))
+    network.load_state_dict(load_file(folder / WEIGHTS_FILE))
     return outcome, network
 
 

@@ -1,21 +1,18 @@
-"""Reading and writing safetensors files."""
+"""Mapping safetensors files into memory."""
 
 import json
 import mmap
 import shutil
 import tempfile
 import warnings
-from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 
 from clickcross.common.errors import DamagedFile, reading_stored
-from clickcross.common.paths import atomically, is_remote, local_copy
+from clickcross.common.paths import is_remote, local_copy
 
 LARGE_TENSOR_BYTES = 32 << 20
 HEADER_LENGTH_BYTES = 8
@@ -31,15 +28,6 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-
-
-def load_tensors(path: Path) -> dict[str, torch.Tensor]:
-    """Reads a local or S3 file. Raises `DamagedFile` if it is missing or unreadable."""
-    try:
-        with reading_stored(path), local_copy(path) as local:
-            return load_file(local)
-    except SafetensorError:
-        raise DamagedFile(path) from None
 
 
 def map_tensors(path: Path, *, writable: bool = False, snapshot: bool = False) -> dict[str, torch.Tensor]:
@@ -102,18 +90,3 @@ def scratch_copy(tensor: torch.Tensor) -> torch.Tensor:
         file.write(tensor.numpy().data)
         file.flush()
         return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=tensor.dtype).view(tensor.shape)
-
-
-def save_tensors(
-    path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str] | None = None
-) -> None:
-    """Writes the file atomically."""
-    with atomically(path) as draft:
-        draft.touch()
-        mode = draft.stat().st_mode
-        try:
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft, metadata)
-        except SafetensorError as error:
-            raise OSError(f"{path} could not be written: {error}") from None
-        # safetensors makes its files private, and a server may run as another user.
-        draft.chmod(mode)

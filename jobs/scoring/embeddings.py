@@ -61,7 +61,7 @@ def embeddings(
     out = parse_path(out)
     if (writer := file_writer_for(out)) is None or out.is_dir():
         raise InputError(f"--out must be a file that ends in {FILE_SUFFIXES}; not {out.name!r}.")
-    scorer = Scorer(find_bundle(model, config))
+    scorer = Scorer(find_bundle(model, config), snapshot=False)
     table = _table_of(scorer, feature)
     size = scorer.encoding.sizes[feature]
     dim = table.weight.shape[1]

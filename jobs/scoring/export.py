@@ -43,7 +43,7 @@ def export(
         ClickcrossError: The model cannot be exported, or the export predicts differently.
     """
     out = parse_path(out).absolute()
-    scorer = Scorer(find_bundle(model, config))
+    scorer = Scorer(find_bundle(model, config), snapshot=False)
     predictor = scorer.predictor
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out must name a new or empty folder, and {out} is neither.")

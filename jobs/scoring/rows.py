@@ -57,7 +57,7 @@ def config_section(
 @contextmanager
 def open_scorer(model: str | Path | None, config: ConfigLike) -> Iterator[Scorer]:
     """Yields a scorer for many rows. That of a bundle uses the GPU if there is one, unless train.device is cpu."""
-    scorer = Scorer(find_bundle(model, config))
+    scorer = Scorer(find_bundle(model, config), snapshot=False)
     device = config_section("train", scorer, model, config).get("device", "auto")
     with nullcontext() if scorer.is_export else scorer.predictor.on_device(device):
         yield scorer

@@ -53,7 +53,7 @@ def score_spark(
 
 @lru_cache(maxsize=1)
 def _cached_scorer(bundle: Path, version: float) -> Scorer:
-    return Scorer(bundle)
+    return Scorer(bundle, snapshot=False)
 
 
 def _score_partition(

@@ -138,8 +138,7 @@ class Follower:
         manifest = Manifest.load(folder)
         unused = {OPTIMIZER_FILE, WEIGHTS_FILE} if (folder / ONNX_FILE).exists() else {OPTIMIZER_FILE}
         manifest.require_files(folder, sorted({*SCORING_FILES, *manifest.checksums} - unused))
-        # In a warehouse a file is only ever replaced by a rename. Elsewhere people copy one model over another.
-        scorer = Scorer(folder, threads=self._threads, snapshot=not self._registry.has_promotion_history())
+        scorer = Scorer(folder, threads=self._threads)
         _warm_up(scorer)
         return scorer
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from gpu_ranks import sharing_one_gpu, with_embeddings_sharded
+from safetensors.torch import load_file
 
 from benchmarks import gpu as benchmark
 from benchmarks.encoded_logs import encoded_job
@@ -23,7 +24,6 @@ from clickcross.train.engine.trainer import OptimizerSettings, Trainer
 from clickcross.train.engine.warm_start import WarmStart
 from clickcross.train.nn.network import Network
 from clickcross.train.settings import ModelSettings, TrainSettings
-from clickcross.train.tensor_files import load_tensors
 
 PATIENT = timedelta(minutes=1)
 IDS = {name: {"type": "id"} for name in ("C1", "C2", "C6", "C9", "C14", "C17")}
@@ -64,7 +64,7 @@ def logloss_of(outcome):
 def holdout_metrics(job):
     """Of the stored weights, on the CPU, as a scorer would load them."""
     network = Network(job.fields, job.model)
-    network.load_state_dict(load_tensors(job.out / WEIGHTS_FILE))
+    network.load_state_dict(load_file(job.out / WEIGHTS_FILE))
     trainer = Trainer(network, OptimizerSettings.of(job.settings))
     return trainer.evaluate(stream.Stream(job.holdout, job.stream_options, [0]))
 
@@ -124,7 +124,7 @@ def test_a_gpu_starts_warm_from_a_cpus_model(job_with, on_cpu, gpu):
     for device in (gpu, torch.device("cpu")):
         job = replace(job_with(precision="fp32"), warm_start=start)
         job(ProcessGroup(), device)
-        states.append((holdout_metrics(job), load_tensors(job.out / OPTIMIZER_FILE)["deep.touched_at"]))
+        states.append((holdout_metrics(job), load_file(job.out / OPTIMIZER_FILE)["deep.touched_at"]))
     assert states[0][0] == pytest.approx(states[1][0], abs=1e-3)
     assert states[0][1].equal(states[1][1])
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import vector_rows
+from safetensors.torch import save_file
 from sequence_batches import SEQUENCE_FIELDS, sequence_batch
 
 from clickcross.train import tensor_files
@@ -33,7 +34,7 @@ def load(tmp_path, monkeypatch, device):
         if fields.pretrained:
             network.vectors.fill({"item": vector_rows.PRETRAINED})
             network.vectors.standardize([vector_rows.batch_of(200).features])
-        tensor_files.save_tensors(tmp_path / "weights", network.state_dict())
+        save_file(network.state_dict(), tmp_path / "weights")
         stored = load_network(fields, settings, tmp_path / "weights")
         on_cpu = torch.inference_mode()(stored.frozen_labels())
         return DeviceNetwork(stored, fields, settings, device, on_cpu), on_cpu

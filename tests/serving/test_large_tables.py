@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from bundles import stored_registry, untrained_bundle, variant
+from safetensors.torch import load_file, save_file
 from support import fitted, logs_of
 
 from clickcross import jobs
@@ -28,7 +29,7 @@ from clickcross.train.engine.outcome import OPTIMIZER_FILE, WEIGHTS_FILE
 from clickcross.train.nn.network import Network
 from clickcross.train.nn.stored import load_network
 from clickcross.train.settings import ModelSettings
-from clickcross.train.tensor_files import load_tensors, map_tensors, save_tensors
+from clickcross.train.tensor_files import map_tensors
 
 ROWS = logs_of(9, 50).drop("time").with_columns(time=1773300000)
 DIM = 256
@@ -51,12 +52,12 @@ def write_model(folder, ids):
     bundle = untrained_bundle(folder, encoding, name="fm", embedding_dim=DIM)
     rows = sum(encoding.sizes.values())
     names = [f"{table}.{part}" for table in ("wide", "deep") for part in ("touched_at", "squares")]
-    save_tensors(bundle / OPTIMIZER_FILE, {name: torch.ones(rows) for name in names})
+    save_file({name: torch.ones(rows) for name in names}, bundle / OPTIMIZER_FILE)
     manifest = Manifest.load(bundle)
     manifest.checksums = checksums_of(bundle)
     manifest.save(bundle)
     network = Network(pretrained_fields(ids), PRETRAINED_MODEL)
-    save_tensors(folder / "pretrained.safetensors", network.state_dict())
+    save_file(network.state_dict(), folder / "pretrained.safetensors")
     pq.write_table(ROWS.to_arrow(), folder / "rows.parquet")
 
 
@@ -97,7 +98,7 @@ def test_no_reader_needs_the_memory_of_a_table(tmp_path):
     write_model(tmp_path / "large", ids)
     scorer = Scorer(tmp_path / "large/bundle")
     plain = Network(scorer.predictor.fields, scorer.manifest.model).eval()
-    plain.load_state_dict(load_tensors(scorer.folder / WEIGHTS_FILE))
+    plain.load_state_dict(load_file(scorer.folder / WEIGHTS_FILE))
     expected = plain(next(scorer.predictor.batches(scorer.raw(ROWS)))).sigmoid().detach().numpy()
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         scored, served, erased = process.submit(read_under_a_cap, tmp_path, ids).result()
@@ -127,11 +128,12 @@ def test_a_scorer_outlives_the_erasure_and_the_deletion_of_its_bundle(champion):
     assert scorer.predict(ROWS).tolist() == before
 
 
-def test_a_served_folder_may_be_overwritten_in_place(champion, tmp_path):
+def test_a_folder_that_is_served_or_scored_may_be_overwritten_in_place(champion, tmp_path):
     follower = Follower(str(served := shutil.copytree(champion, tmp_path / "served")), threads=1)
+    scorer = Scorer(served)
     before = follower.scorer.predict(ROWS).tolist()
     shutil.copytree(other := variant(champion, 1), served, dirs_exist_ok=True)
-    assert follower.scorer.predict(ROWS).tolist() == before
+    assert follower.scorer.predict(ROWS).tolist() == scorer.predict(ROWS).tolist() == before
     follower.poll()
     assert follower.scorer.predict(ROWS).tolist() == Scorer(other).predict(ROWS).tolist() != before
 
@@ -139,7 +141,7 @@ def test_a_served_folder_may_be_overwritten_in_place(champion, tmp_path):
 def test_mapped_tensors_equal_loaded_ones_and_a_cut_file_is_damaged(tmp_path):
     tensors = {name: (9 * torch.rand(3, 5)).to(dtype) for name, dtype in tensor_files.DTYPES.items()}
     tensors |= {"scalar": torch.tensor(0.5), "empty": torch.empty(0, 4)}
-    save_tensors(path := tmp_path / "tensors", tensors, {"note": "kept apart"})
+    save_file(tensors, path := tmp_path / "tensors", {"note": "kept apart"})
     torch.testing.assert_close(map_tensors(path), tensors, rtol=0, atol=0)
     whole = path.read_bytes()
     for content in (

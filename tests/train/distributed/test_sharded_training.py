@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import shard_work
 import torch
+from safetensors.torch import load_file
 
 from benchmarks.sharding import worst
 from clickcross.train.distributed.collectives import ProcessGroup
@@ -17,7 +18,7 @@ from clickcross.train.engine.checkpoint import SHARDS_FOLDER
 from clickcross.train.engine.job import EVALUATED_FILE
 from clickcross.train.engine.outcome import OPTIMIZER_FILE, WEIGHTS_FILE
 from clickcross.train.nn.network import Network
-from clickcross.train.tensor_files import load_tensors, map_tensors
+from clickcross.train.tensor_files import map_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +62,7 @@ def sharded(request, tmp_path_factory):
 
 
 def assert_same_tensors(path, expected):
-    torch.testing.assert_close(load_tensors(path), load_tensors(expected), rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(load_file(path), load_file(expected), rtol=1e-3, atol=1e-5)
 
 
 def test_each_model_takes_the_steps_of_one_process(sharded, alone):
@@ -78,7 +79,7 @@ def test_a_job_writes_the_files_of_one_process(sharded, alone, name):
     for file in (EVALUATED_FILE, WEIGHTS_FILE, OPTIMIZER_FILE):
         assert_same_tensors(job.out / file, alone.folder / name / file)
     network = Network(job.fields, job.model)
-    network.load_state_dict(load_tensors(job.out / WEIGHTS_FILE))
+    network.load_state_dict(load_file(job.out / WEIGHTS_FILE))
     assert {rank["jobs"][name].weights for rank in sharded.four} == {network.digest()}
     assert sharded.four[0]["jobs"][name].epochs == alone.jobs[name].epochs
     # Only the last checkpoint's shards are left.

@@ -6,6 +6,7 @@ from threading import Event
 import pytest
 import torch
 from clusters import s3_server
+from safetensors.torch import load, load_file, save_file
 from thread_ranks import on_threads
 
 from clickcross.common import paths
@@ -13,7 +14,7 @@ from clickcross.train.distributed import sharded_state
 from clickcross.train.distributed.sharded_state import StateSharding
 from clickcross.train.engine.checkpoint import CHECKPOINT_FILE, SHARDS_FOLDER, Checkpoints, Position
 from clickcross.train.settings import TrainSettings
-from clickcross.train.tensor_files import load_tensors, map_tensors, save_tensors
+from clickcross.train.tensor_files import map_tensors
 
 ROWS = 23
 LAYOUT = "the row groups"
@@ -143,7 +144,11 @@ def test_if_any_file_is_damaged_every_rank_starts_again(tmp_path, pattern, is_de
 def test_a_checkpoint_of_other_row_groups_or_an_older_format_is_not_resumed(tmp_path):
     save_steps(tmp_path, 1, 1)
     assert resumed_step(tmp_path, 1, "after compaction") == 0
-    save_tensors(tmp_path / CHECKPOINT_FILE, state_at(1), {"position": "{}"})
+    save_file(
+        {name: tensor.contiguous() for name, tensor in state_at(1).items()},
+        tmp_path / CHECKPOINT_FILE,
+        {"position": "{}"},
+    )
     assert resumed_step(tmp_path, 1) == 0
 
 
@@ -157,7 +162,7 @@ def test_any_ranks_write_the_same_whole_file_and_safetensors_reads_it(tmp_path, 
     for ranks in (1, 4):
         save_whole(tmp_path / str(ranks), ranks)
     assert (tmp_path / "4").read_bytes() == (tmp_path / "1").read_bytes()
-    torch.testing.assert_close(load_tensors(tmp_path / "4"), state_at(2), rtol=0, atol=0)
+    torch.testing.assert_close(load_file(tmp_path / "4"), state_at(2), rtol=0, atol=0)
     assert map_tensors(tmp_path / "4")["table"].data_ptr() % 64 == 0
 
 
@@ -173,4 +178,4 @@ def test_checkpoints_and_whole_files_work_on_s3(tmp_path, monkeypatch):
         with pytest.raises(ZeroDivisionError), paths.open_atomically(folder / "whole") as file:
             file.write(b"a start")
             file.write(1 / 0)
-        torch.testing.assert_close(load_tensors(folder / "whole"), state_at(2), rtol=0, atol=0)
+        torch.testing.assert_close(load((folder / "whole").read_bytes()), state_at(2), rtol=0, atol=0)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from funnel import FIELDS, Funnel
+from safetensors.torch import load_file
 from sklearn.metrics import log_loss, roc_auc_score
 
 from clickcross.train.data.batch import Batch
@@ -20,7 +21,6 @@ from clickcross.train.engine.warm_start import WarmStart
 from clickcross.train.nn.network import Network
 from clickcross.train.optim.priors import Priors
 from clickcross.train.settings import ModelSettings, TrainSettings
-from clickcross.train.tensor_files import load_tensors
 
 NAMES = ["click", *FIELDS.labels]
 TOMORROW = Funnel.generate(20_000, seed=1)
@@ -30,7 +30,7 @@ def train(job):
     """Returns the outcome, and every label's probabilities on tomorrow's rows."""
     outcome = job(ProcessGroup(), torch.device("cpu"))
     network = Network(FIELDS, job.model).eval()
-    network.load_state_dict(load_tensors(job.out / WEIGHTS_FILE))
+    network.load_state_dict(load_file(job.out / WEIGHTS_FILE))
     with torch.no_grad():
         return outcome, network.label_probabilities(TOMORROW.features).numpy()
 

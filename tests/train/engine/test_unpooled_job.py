@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from clickcross.common.row_groups import row_groups
 from clickcross.features.ragged import Bag
@@ -20,7 +21,6 @@ from clickcross.train.engine.outcome import WEIGHTS_FILE
 from clickcross.train.engine.warm_start import WarmStart
 from clickcross.train.nn.network import Network
 from clickcross.train.settings import ModelSettings, TrainSettings
-from clickcross.train.tensor_files import load_tensors
 
 ROWS = 12_000
 ITEMS = 60
@@ -85,7 +85,7 @@ def test_attention_finds_the_candidate_in_the_list_and_mean_pooling_does_not(job
 def test_a_warm_start_moves_the_shared_rows_once(job, outcome):
     sources = {name: np.arange(size)[::-1] for name, size in FIELDS.sizes.items()}
     warm_start = WarmStart(job.out, FIELDS.sizes, sources, {name: ids < 0 for name, ids in sources.items()})
-    slots, items = load_tensors(job.out / WEIGHTS_FILE)["deep.weight"].split([3, ITEMS])
+    slots, items = load_file(job.out / WEIGHTS_FILE)["deep.weight"].split([3, ITEMS])
     network = Network(FIELDS, job.model)
     warm_start.copy_into(state := network.state_dict(), network.table_fields, StateSharding())
     assert state["deep.weight"].equal(torch.cat([slots.flip(0), items.flip(0)]))
@@ -93,5 +93,5 @@ def test_a_warm_start_moves_the_shared_rows_once(job, outcome):
 
 def test_it_exports_to_onnx(job, outcome, tmp_path):
     network = Network(FIELDS, job.model)
-    network.load_state_dict(load_tensors(job.out / WEIGHTS_FILE))
+    network.load_state_dict(load_file(job.out / WEIGHTS_FILE))
     assert write_onnx(network, FIELDS, tmp_path / "model.onnx") < 1e-5
