@@ -15,7 +15,7 @@ ENCODED = pa.dictionary(pa.int32(), pa.string())
 # A column whose first values hardly ever repeat, such as a request's id, gains nothing from a dictionary.
 SAMPLE_VALUES = 4096
 MAX_DISTINCT_SHARE = 0.995
-# Past this many rows, the cost for each row outweighs that for each call.
+# Up to this many rows, a call to Arrow costs more than it saves.
 LONG_COLUMN = 16_384
 
 
@@ -50,10 +50,10 @@ def map_values(function: Callable[[pa.Array], np.ndarray], column: pa.Dictionary
 
 def codes_of(column: pa.DictionaryArray) -> np.ndarray:
     """Returns each row's entry, as read-only int32. A null has the one after the last."""
-    indices = column.indices.cast(pa.int32())
+    indices = column.indices if column.type.index_type == pa.int32() else column.indices.cast(pa.int32())
+    if not indices.null_count:
+        return indices.to_numpy()
     null_code = len(column.dictionary)
-    if len(indices) <= LONG_COLUMN or not indices.null_count:
-        return indices.fill_null(null_code).to_numpy()
     # Arrow's `fill_null` branches on each row, and takes several times as long.
     validity, data = indices.buffers()
     rows = slice(indices.offset, indices.offset + len(indices))

@@ -9,13 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickcross.common.dictionaries import codes_of, encode_texts
+from clickcross.common.hashing import slices_of
 from clickcross.common.kernels import kernel
 from clickcross.common.parquet import single_array
 from clickcross.features.aggregation import sum_in_shards
 from clickcross.features.encoding.rows import RawRows, RowReader
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.parsing.unreadable import Expected
-from clickcross.features.parsing.values import Values
+from clickcross.features.parsing.values import Values, flags_of
 
 COUNT_SCHEMA = pa.schema([("value", pa.string()), ("impressions", pa.int64()), ("clicks", pa.int64())])
 NO_COUNTS = COUNT_SCHEMA.empty_table()
@@ -59,13 +60,12 @@ class UnreadableTexts:
 
     def drop_from(self, counts: pa.Table) -> pa.Table:
         """Returns the counts without their unreadable texts, which it takes note of."""
-        is_marked = pc.starts_with(counts["value"], UNREADABLE).fill_null(False)
-        if pc.any(is_marked).as_py():
+        if (is_marked := _are_marked(single_array(counts["value"]))).any():
             marked = counts.filter(is_marked).sort_by([("impressions", "descending")])
-            counts = counts.filter(pc.invert(is_marked))
+            counts = counts.filter(~is_marked)
             commonest = marked["impressions"][0].as_py(), marked["value"][0].as_py()[1:]
             self.add(UnreadableTexts(pc.sum(marked["impressions"]).as_py(), 0, commonest))
-        self.total += pc.sum(counts["impressions"], min_count=0).as_py()
+        self.total += int(counts["impressions"].to_numpy().sum())
         return counts
 
     def add(self, other: "UnreadableTexts") -> None:
@@ -87,10 +87,11 @@ def merge_counts(parts: Iterable[pa.Table]) -> pa.Table:
 
 def merged_shards(parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Yields the merged counts as one or more tables that share no value."""
-    shards = sum_in_shards(
-        chain([NO_COUNTS], parts), _sum_by_value, lambda batch: _without_zeros(pa.table(batch))
+    return sum_in_shards(
+        chain([NO_COUNTS], parts),
+        _sum_by_value,
+        lambda batch: _without_zeros(pa.table(batch).cast(COUNT_SCHEMA)),
     )
-    return (shard.cast(COUNT_SCHEMA) for shard in shards)
 
 
 def without_clicks(counts: pa.Table) -> pa.Table:
@@ -99,15 +100,22 @@ def without_clicks(counts: pa.Table) -> pa.Table:
     return pa.table([counts["value"], np.zeros_like(clicks), -clicks], schema=COUNT_SCHEMA)
 
 
+def _are_marked(values: pa.Array) -> np.ndarray:
+    """Returns whether each value begins with `UNREADABLE`. That byte is seldom there at all, which is quick to see."""
+    if not len(values) or slices_of(values)[1].all():
+        return np.zeros(len(values), bool)
+    return flags_of(pc.starts_with(values, UNREADABLE))
+
+
 def _without_zeros(counts: pa.Table) -> pa.Table:
     is_counted = (counts["impressions"].to_numpy() | counts["clicks"].to_numpy()) != 0
     return counts if is_counted.all() else counts.filter(is_counted)
 
 
 def _sum_by_value(*parts: pa.Table) -> pa.Table:
+    if not (parts := tuple(filter(len, parts))):
+        return NO_COUNTS
     counts = pa.concat_tables(parts)
-    if not counts.num_rows:
-        return counts
     encoded = encode_texts(single_array(counts["value"]))
     codes = codes_of(encoded)
     values = pa.concat_arrays([encoded.dictionary, pa.nulls(int(encoded.null_count > 0), pa.string())])

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from clickcross.common.columns import COUNTS
+from clickcross.common.dictionaries import gather
 from clickcross.features import ragged
 from clickcross.features.aggregation import (
     sort_by_impressions,
@@ -22,6 +25,8 @@ from clickcross.features.kinds.time_part import NAMES
 
 # The size of the bitmap with which a member's distinct values are counted.
 SEEN_BITS = 1 << 22
+# Up to this many possible cells, or as many as there are rows, are counted in an array.
+MIN_DENSE_CELLS = 1 << 16
 WEEKDAYS = NAMES["weekday"].tolist()
 
 
@@ -63,20 +68,42 @@ def count_cells(
         values = [rows.values(member) for member in members]
         offsets, picks = ragged.combinations([member.offsets for member in values])
         names = []
-        codes = {}
-        for column, member, member_values, pick in zip(columns, members, values, picks, strict=True):
+        codes = []
+        for member, member_values, pick in zip(members, values, picks, strict=True):
             named = encoding.readable(member, member_values.distinct).dictionary_encode()
-            names.append(pl.Series(named.dictionary))
-            codes[column] = named.indices.to_numpy()[member_values.codes[pick]]
+            names.append(named.dictionary)
+            codes.append(gather(named.indices.to_numpy(), member_values.codes[pick]))
         flags = {
             name: counts[part] if offsets is None else np.repeat(counts[part], np.diff(offsets))
             for name, counts in {"clicks": labels, **further}.items()
         }
-        cells = pl.DataFrame(codes | flags).with_columns(pl.col(list(flags)).cast(pl.Int64))
-        counted = cells.group_by(columns).agg(pl.len().cast(pl.Int64).alias("impressions"), pl.sum(*flags))
-        yield counted.with_columns(
-            texts.gather(counted[column]).alias(column) for column, texts in zip(columns, names, strict=True)
+        cells, sums = _sum_by_cell(codes, list(map(len, names)), flags)
+        texts = {column: of.take(cell) for column, of, cell in zip(columns, names, cells, strict=True)}
+        yield pl.DataFrame(pa.table(texts | sums))
+
+
+def _sum_by_cell(
+    codes: Sequence[np.ndarray], sizes: Sequence[int], flags: Mapping[str, np.ndarray]
+) -> tuple[Sequence[np.ndarray], dict[str, np.ndarray]]:
+    """Returns each member's code in the cells that occur, and those cells' impressions and sums of flags.
+
+    Args:
+        codes: Each member's code in each row, below its entry in `sizes`.
+    """
+    if prod(sizes) > max(len(codes[0]), MIN_DENSE_CELLS):
+        columns = value_columns(len(codes))
+        rows = pl.DataFrame({**dict(zip(columns, codes, strict=True)), **flags})
+        counted = rows.group_by(columns).agg(
+            pl.len().cast(pl.Int64).alias("impressions"), pl.col(list(flags)).cast(pl.Int64).sum()
         )
+        sums = {name: counted[name].to_numpy() for name in ("impressions", *flags)}
+        return [counted[column].to_numpy() for column in columns], sums
+    # An array with a place for every possible cell needs no hashing.
+    places = np.ravel_multi_index(codes, sizes)
+    impressions = np.bincount(places)
+    found = np.flatnonzero(impressions)
+    sums = {name: np.bincount(places, counts)[found].astype(np.int64) for name, counts in flags.items()}
+    return np.unravel_index(found, sizes), {"impressions": impressions[found]} | sums
 
 
 class LimitedCells(NamedTuple):
@@ -121,7 +148,7 @@ def limit_cells(
                 remaining = (column for column in seen if column not in tails)
                 tails.append(max(remaining, key=lambda column: np.count_nonzero(seen[column])))
                 rest = _merge_into_tail(rest, tails)
-    return LimitedCells(sort_by_impressions(sum_by_key(kept, rest)), distinct)
+    return LimitedCells(sort_by_impressions(sum_by_key(kept, rest) if len(rest) else kept), distinct)
 
 
 def _merge_into_tail(cells: pl.DataFrame, tails: Sequence[str]) -> pl.DataFrame:

@@ -37,8 +37,8 @@ from clickcross.features.stats.counts import merged_shards, without_clicks
 TASK_ROWS = 2_000_000
 # And as many features as hold this many values in those rows.
 TASK_VALUES = 20_000_000
-# Smaller than the table's row groups, since the tasks that merge can be no more than a file's ranges of hashes.
-PARTIAL_GROUP_ROWS = 8_192
+# The smallest row groups of partial counts. Many runs need small ones, since a task merges one or more of each run.
+MIN_GROUP_ROWS = 8_192
 
 
 class CountWork(NamedTuple):
@@ -47,6 +47,8 @@ class CountWork(NamedTuple):
     day: str
     groups: Sequence[RowGroup]
     features: Sequence[CountedFeature]
+    # The number of runs that the rows were split into, of which this is one.
+    runs: int = 1
 
     @property
     def rows(self) -> int:
@@ -55,8 +57,9 @@ class CountWork(NamedTuple):
     def split(self) -> Iterator[CountWork]:
         """Yields a part for each task."""
         even_rows = ceil(self.rows / max(ceil(self.rows / TASK_ROWS), 1))
-        for groups in batches_of(self.groups, lambda group: group.rows, even_rows):
-            run = self._replace(groups=groups)
+        runs = list(batches_of(self.groups, lambda group: group.rows, even_rows))
+        for groups in runs:
+            run = self._replace(groups=groups, runs=len(runs))
             parts = min(len(self.features), ceil(run.rows * len(self.features) / TASK_VALUES))
             yield from (run._replace(features=self.features[part::parts]) for part in range(parts))
 
@@ -70,11 +73,11 @@ class _MergeTask(NamedTuple):
 
 def count_days(table: Table, scratch: Path, days: Sequence[CountWork]) -> list[DataFile]:
     """Counts whole days, and returns the new files of the table. Partial counts go to the `scratch` folder."""
-    tasks = [(task, task.rows == day.rows) for day in days for task in day.split()]
+    tasks = [task for day in days for task in day.split()]
     files = []
     partial_counts = defaultdict[str, list[Path]](list)
     results = run_tasks("Counting", partial(_count_task, table, scratch), tasks)
-    for (task, _), result in zip(tasks, results, strict=True):
+    for task, result in zip(tasks, results, strict=True):
         if isinstance(result, DataFile):
             files.append(result)
         else:
@@ -121,10 +124,9 @@ def _merge(table: Table, tasks: list[_MergeTask]) -> list[DataFile]:
     return files
 
 
-def _count_task(table: Table, scratch: Path, task: tuple[CountWork, bool]) -> DataFile | Path:
+def _count_task(table: Table, scratch: Path, work: CountWork) -> DataFile | Path:
     """Returns a file of the table if the task has the whole day, and otherwise one of partial counts."""
-    work, is_whole_day = task
-    if not is_whole_day:
+    if work.runs > 1:
         return _write_partial(scratch, CountedFeature.count_in, work)
     path = table.new_path(work.day)
     with count_writer(table.path / path) as writer:
@@ -148,7 +150,7 @@ def _write_partial(
     scratch: Path, count: Callable[[CountedFeature, Sequence[RowGroup]], Iterable[pa.Table]], work: CountWork
 ) -> Path:
     path = scratch / uuid4().hex
-    with count_writer(path, PARTIAL_GROUP_ROWS) as writer:
+    with count_writer(path, max(SHARD_ROWS // (2 * work.runs), MIN_GROUP_ROWS)) as writer:
         for counted in work.features:
             for counts in merged_shards(count(counted, work.groups)):
                 writer.write(counted.key, counts)

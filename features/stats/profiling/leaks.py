@@ -1,6 +1,6 @@
 """Signs that a column was filled in after the click."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import exp, lgamma, log
 from typing import Any, NamedTuple
 
@@ -24,9 +24,9 @@ class Totals(NamedTuple):
     clicks: int
 
     @classmethod
-    def of(cls, counts: Any) -> "Totals":
-        """Returns the sums of pairs of impressions and clicks."""
-        return cls(*np.reshape(counts, (-1, 2)).sum(axis=0).tolist())
+    def sum(cls, parts: Iterable["Totals"]) -> "Totals":
+        """Returns the sum of one or more totals."""
+        return cls(*map(sum, zip(*parts, strict=True)))
 
 
 class ClickSpread(NamedTuple):
@@ -49,17 +49,14 @@ class ClickSpread(NamedTuple):
         """Returns the spread of merged counts. `numbers` has the number of each value, if the column is numeric."""
         impressions = counts["impressions"].to_numpy()
         clicks = counts["clicks"].to_numpy()
-        is_present = counts["value"].is_valid().to_numpy()
-
-        def totals(is_chosen: np.ndarray | bool) -> Totals:
-            return Totals(int((impressions * is_chosen).sum()), int((clicks * is_chosen).sum()))
-
+        is_missing = counts["value"].is_null().to_numpy()
+        is_rare = (impressions < MIN_IMPRESSIONS) & ~is_missing
         most_shown = int(impressions.max(initial=0))
         return cls(
             len(impressions),
-            totals(True),
-            totals(~is_present),
-            totals(is_present & (impressions < MIN_IMPRESSIONS)),
+            Totals(int(impressions.sum()), int(clicks.sum())),
+            Totals(int(impressions[is_missing].sum()), int(clicks[is_missing].sum())),
+            Totals(int(impressions @ is_rare), int(clicks @ is_rare)),
             Totals(most_shown, int(clicks[impressions == most_shown].max(initial=0))),
             int(clicks[_guarantee_clicks(impressions, clicks)].sum()),
             np.empty((0, 3)) if numbers is None else np.column_stack([numbers, impressions, clicks]),
@@ -71,9 +68,9 @@ class ClickSpread(NamedTuple):
         values, total, missing, rare, usual, sure_clicks, by_number = zip(*shards, strict=True)
         return cls(
             sum(values),
-            Totals.of(total),
-            Totals.of(missing),
-            Totals.of(rare),
+            Totals.sum(total),
+            Totals.sum(missing),
+            Totals.sum(rare),
             max(usual),
             sum(sure_clicks),
             np.concatenate(by_number),

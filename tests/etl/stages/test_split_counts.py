@@ -83,7 +83,7 @@ class Stages:
         limits = [
             (
                 tasks,
-                {"TASK_ROWS": FILE_ROWS, "TASK_VALUES": 1000, "PARTIAL_GROUP_ROWS": 16, "SHARD_ROWS": 60},
+                {"TASK_ROWS": FILE_ROWS, "TASK_VALUES": 1000, "MIN_GROUP_ROWS": 16, "SHARD_ROWS": 60},
             ),
             (files, {"GROUP_ROWS": 16, "SHARD_ROWS": 60}),
             (vocabularies, {"JOINED_AT_ONCE": 2, "DRIVER_ROWS": 0}),
@@ -115,7 +115,7 @@ def test_split_work_gives_the_same_counts_summaries_and_vocabularies(tmp_path, m
     assert stages.count() == summaries
     assert stages.project.table("counts").equals(counts)
     assert stages.fit() == fitted
-    assert max(work.rows for work, _ in stages.tasks["Counting"]) == FILE_ROWS
+    assert max(work.rows for work in stages.tasks["Counting"]) == FILE_ROWS
     assert min(len(stages.tasks[title]) for title in ("Merging counts", "Fitting")) > 3 * len(FEATURES)
 
     logged = stages.project.table("events").group_by("dt", value="user")
