@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import polars as pl
 import pyarrow as pa
 
-from clickcross.features.parsing.values import NO_TEXTS, texts_of
+from clickcross.common.parquet import single_array
 
 LONG_TAIL_SHARE = 0.25
 LONG_TAIL_MIN_COUNT = 5
@@ -30,44 +30,42 @@ class VocabularyRule(NamedTuple):
 
     def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
         """Returns the kept values by rank, from one or more tables of merged counts that share no value."""
-        return self.choose(self.joined(map(self.shortlist, shards)))
+        counts, seen_once, impressions = self.shortlist(shards)
+        return single_array(self.given(seen_once, impressions).kept([counts])["value"])
 
-    def shortlist(self, counts: pa.Table) -> Shortlist:
-        """Returns the shortlist of a table of merged counts."""
-        impressions = counts["impressions"].to_numpy() * counts["value"].is_valid().to_numpy()
-        is_eligible = (impressions >= self._min_counts[0]) & (self.top_k > 0)
-        if self.min_clicks:
-            is_eligible &= counts["clicks"].to_numpy() >= self.min_clicks
-        return Shortlist(counts.filter(is_eligible), int((impressions == 1).sum()), int(impressions.sum()))
-
-    def joined(self, shortlists: Iterable[Shortlist]) -> Shortlist:
-        """Returns one shortlist for one or more that share no value. Its size is bounded by `top_k`."""
+    def shortlist(self, shards: Iterable[pa.Table]) -> Shortlist:
+        """Returns the shortlist of such tables, whose size is bounded by `top_k`."""
+        # With `auto`, which minimum applies is known only once all values are seen.
+        min_counts = [1, LONG_TAIL_MIN_COUNT] if self.min_count == "auto" else [self.min_count]
         candidates = list[pa.Table]()
-        seen_once = impressions = 0
-        for shortlist in shortlists:
-            candidates.append(shortlist.counts)
-            seen_once += shortlist.seen_once
-            impressions += shortlist.impressions
-            if sum(map(len, candidates)) > 2 * len(self._min_counts) * self.top_k:
-                counts = pa.concat_tables(candidates)
-                tops = pl.concat(self._top(counts, min_count) for min_count in self._min_counts)
+        seen_once = total = 0
+        for counts in shards:
+            impressions = counts["impressions"].to_numpy() * counts["value"].is_valid().to_numpy()
+            seen_once += int((impressions == 1).sum())
+            total += int(impressions.sum())
+            if sum(map(len, candidates)) > 2 * len(min_counts) * self.top_k:
+                tops = pl.concat(self._top(pa.concat_tables(candidates), least) for least in min_counts)
                 candidates = [tops.unique("value").to_arrow().cast(counts.schema)]
-        return Shortlist(pa.concat_tables(candidates), seen_once, impressions)
+            is_eligible = (impressions >= min_counts[0]) & (self.top_k > 0)
+            if self.min_clicks:
+                is_eligible &= counts["clicks"].to_numpy() >= self.min_clicks
+            candidates.append(counts.filter(is_eligible))
+        return Shortlist(pa.concat_tables(candidates), seen_once, total)
 
-    def choose(self, shortlist: Shortlist) -> pa.Array:
-        """Returns the kept values by rank, from the shortlist of all values."""
-        if not shortlist.counts.num_rows:
-            return NO_TEXTS
-        is_long = _has_long_tail(shortlist.seen_once, shortlist.impressions)
-        return texts_of(self._top(shortlist.counts, self._min_counts[-1 if is_long else 0])["value"])
+    def given(self, seen_once: int, impressions: int) -> "VocabularyRule":
+        """Returns the rule with a number as its `min_count`, from the totals of all the values' shortlists."""
+        if self.min_count != "auto":
+            return self
+        return self._replace(min_count=LONG_TAIL_MIN_COUNT if _has_long_tail(seen_once, impressions) else 1)
 
-    @property
-    def _min_counts(self) -> list[int]:
-        """With `auto`, which minimum applies is known only once all values are seen."""
-        return [1, LONG_TAIL_MIN_COUNT] if self.min_count == "auto" else [self.min_count]
+    def kept(self, shards: Iterable[pa.Table]) -> pa.Table:
+        """Returns the counts of the values that the rule from `given` keeps of these tables, by rank."""
+        assert self.min_count != "auto"
+        counts = self.shortlist(shards).counts
+        return self._top(counts, self.min_count).to_arrow().cast(counts.schema) if len(counts) else counts
 
     def _top(self, counts: pa.Table, min_count: int) -> pl.DataFrame:
-        kept = pl.DataFrame(counts.filter(counts["impressions"].to_numpy() >= min_count))
+        kept = pl.DataFrame(counts).filter(pl.col("impressions") >= min_count)
         if len(kept) > self.top_k:
             kept = kept.filter(pl.col(self.rank_by) >= pl.col(self.rank_by).top_k(self.top_k).min())
         return kept.sort([self.rank_by, "value"], descending=[True, False]).head(self.top_k)

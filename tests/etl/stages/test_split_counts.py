@@ -118,6 +118,10 @@ def test_split_work_gives_the_same_counts_summaries_and_vocabularies(tmp_path, m
     assert max(work.rows for work in stages.tasks["Counting"]) == FILE_ROWS
     assert min(len(stages.tasks[title]) for title in ("Merging counts", "Fitting")) > 3 * len(FEATURES)
 
+    assert stages.tasks["Ranking values"]
+    # With a long tail, `auto` keeps only the values that are seen several times.
+    assert (len(fitted["user"]) < 100) == (values > 300)
+
     logged = stages.project.table("events").group_by("dt", value="user")
     expected = logged.agg(impressions=pl.len(), clicks=pl.col("_label").cast(pl.Int64).sum())
     found = counts.filter(column="user", counted_as="id").select(expected.columns)
