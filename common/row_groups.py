@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from clickcross.common.batching import batches_of
 from clickcross.common.columns import FILE, ORDER, ROW, name_key
 from clickcross.common.errors import reading_stored
 from clickcross.common.parquet import parquet_file, read_footer, single_array
@@ -72,6 +74,12 @@ def row_groups(paths: Iterable[Path]) -> list[RowGroup]:
     with ThreadPoolExecutor(FOOTERS_AT_ONCE) as threads:
         keyed = [pair for pairs in threads.map(_groups_with_sort_keys, paths) for pair in pairs]
     return [group for _, group in sorted(keyed, key=lambda pair: pair[0])]
+
+
+def even_runs(groups: Sequence[RowGroup], max_rows: int) -> list[list[RowGroup]]:
+    """Splits row groups into the fewest runs of about equal size that have up to about `max_rows` each."""
+    rows = sum(group.rows for group in groups)
+    return list(batches_of(groups, lambda group: group.rows, rows / ceil(rows / max_rows) if rows else 1))
 
 
 def _groups_with_sort_keys(path: Path) -> list[tuple[tuple[str, str, int], RowGroup]]:

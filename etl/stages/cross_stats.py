@@ -1,10 +1,12 @@
 """The `cross_stats` stage: each day's impressions and clicks for each cell of each cross, in readable values."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
+from uuid import uuid4
 
 import numpy as np
 import polars as pl
@@ -14,7 +16,7 @@ from pydantic import Field
 from clickcross.common.columns import COUNTS
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.parquet import read_parquet, write_parquet
-from clickcross.common.row_groups import RowGroup
+from clickcross.common.row_groups import RowGroup, even_runs
 from clickcross.common.settings import Settings
 from clickcross.etl.freshness import FRESH, Freshness
 from clickcross.etl.spark.tasks import run_tasks
@@ -26,6 +28,7 @@ from clickcross.etl.stages.labels import DayLabels
 from clickcross.etl.storage.records import CrossFile, CrossLabel, CrossLayout, CrossStatsDay, CrossStatsRecord
 from clickcross.etl.storage.table import DataFile, Table
 from clickcross.etl.storage.warehouse import Warehouse
+from clickcross.features.aggregation import sum_in_shards
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.features.encoding.history_table import load_history_tables
 from clickcross.features.encoding.labels import label_definitions
@@ -37,6 +40,8 @@ from clickcross.features.stats.cross_cells import count_cells, limit_cells, valu
 from clickcross.features.stats.label_counts import count_columns, label_flags
 
 NAME, MEMBERS = "cross_name", "members"
+# A larger day is counted in runs of about this many rows, whose cells a further task merges.
+TASK_ROWS = 16_000_000
 
 
 class CrossStatsSettings(Settings):
@@ -47,13 +52,25 @@ class CrossStatsSettings(Settings):
 
 
 class CrossTask(NamedTuple):
-    """One cross of one day, which one Spark task counts."""
+    """One cross in some row groups of one day, which one Spark task counts."""
 
     day: str
     cross: str
     groups: list[RowGroup]
     history: dict[str, Path]
     labels: DayLabels
+    # Files with the cells of the day's other rows, which earlier tasks have counted.
+    counted: Sequence[Path] = ()
+
+
+class CrossJob(NamedTuple):
+    """What all tasks of one commit share."""
+
+    table: Table
+    encoding_folder: Path
+    # The name in `events` of each column that the spec reads.
+    columns: dict[str, str]
+    max_cells: int
 
 
 class CrossStatsStage(IncrementalStage[CrossStatsDay]):
@@ -70,6 +87,7 @@ class CrossStatsStage(IncrementalStage[CrossStatsDay]):
         self, warehouse: Warehouse, events: Events, spec: Spec, max_cells: int, encoding_id: str = ""
     ) -> None:
         super().__init__(warehouse.cross_stats, events)
+        self._warehouse = warehouse
         self._spec = spec
         self._max_cells = max_cells
         self._encoding_folder = warehouse.encoding_folder(encoding_id)
@@ -163,8 +181,10 @@ class CrossStatsStage(IncrementalStage[CrossStatsDay]):
             if plan.force or not self._is_current(day, name, layout["ranges"])
         ]
         columns = self._events.stored_columns(self._spec.columns)
-        work = partial(_cross_task, self._table, self._encoding_folder, columns, self._max_cells)
-        results = run_tasks("Counting crosses", work, tasks)
+        job = CrossJob(self._table, self._encoding_folder, columns, self._max_cells)
+        with self._warehouse.scratch() as scratch:
+            tasks = _with_runs_counted(job, scratch, tasks)
+            results = run_tasks("Counting crosses", partial(_cross_task, job), tasks)
 
         entries = self._kept_entries(days, plan.drop)
         for task, (file, is_capped, types) in zip(tasks, results, strict=True):
@@ -288,17 +308,48 @@ def _schema(members: int, label_counts: Sequence[str]) -> pa.Schema:
     )
 
 
-def _cross_task(
-    table: Table, encoding_folder: Path, stored_columns: dict[str, str], max_cells: int, task: CrossTask
-) -> tuple[DataFile, bool, list[ColumnType | None]]:
-    """Returns the file that it wrote, whether rare cells were pooled, and the members' types."""
-    encoding = Encoding.load_cached(encoding_folder)
+def _with_runs_counted(job: CrossJob, scratch: Path, tasks: list[CrossTask]) -> list[CrossTask]:
+    """Counts the large days in runs of rows. Their tasks are left with only the runs' cells to merge."""
+    runs = [
+        task._replace(groups=groups)
+        for task in tasks
+        if len(split := even_runs(task.groups, TASK_ROWS)) > 1
+        for groups in split
+    ]
+    counted = defaultdict[tuple[str, str], list[Path]](list)
+    for run, paths in zip(
+        runs, run_tasks("Counting crosses", partial(_run_task, job, scratch), runs), strict=True
+    ):
+        counted[run.day, run.cross] += paths
+    return [
+        task._replace(groups=[], counted=paths) if (paths := counted[task.day, task.cross]) else task
+        for task in tasks
+    ]
+
+
+def _cells_of(job: CrossJob, task: CrossTask) -> Iterator[pl.DataFrame]:
+    encoding = Encoding.load_cached(job.encoding_folder)
     members = encoding.spec.crosses[task.cross].of
-    parts = count_cells_in_events(encoding, members, task.groups, stored_columns, task.history, task.labels)
-    cells, distinct = limit_cells(parts, len(members), max_cells)
+    yield from count_cells_in_events(encoding, members, task.groups, job.columns, task.history, task.labels)
+    yield from map(pl.DataFrame, map(read_parquet, task.counted))
+
+
+def _run_task(job: CrossJob, scratch: Path, task: CrossTask) -> list[Path]:
+    """Returns files with all the cells of the task's rows."""
+    paths = []
+    for cells in sum_in_shards(_cells_of(job, task)):
+        paths.append(scratch / uuid4().hex)
+        write_parquet(paths[-1], cells.to_arrow())
+    return paths
+
+
+def _cross_task(job: CrossJob, task: CrossTask) -> tuple[DataFile, bool, list[ColumnType | None]]:
+    """Returns the file that it wrote, whether rare cells were pooled, and the members' types."""
+    members = Encoding.load_cached(job.encoding_folder).spec.crosses[task.cross].of
+    cells, distinct = limit_cells(_cells_of(job, task), len(members), job.max_cells)
     schema = _schema(len(members), count_columns(task.labels.labels))
     named = cells.with_columns(**{NAME: pl.lit(task.cross), MEMBERS: pl.lit(", ".join(members))})
     rows = named.select(schema.names).to_arrow().cast(schema)
-    path = table.new_path(task.day)
-    write_parquet(table.path / path, rows)
-    return DataFile(path, len(rows)), distinct > max_cells, _member_types(rows)
+    path = job.table.new_path(task.day)
+    write_parquet(job.table.path / path, rows)
+    return DataFile(path, len(rows)), distinct > job.max_cells, _member_types(rows)

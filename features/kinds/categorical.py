@@ -1,7 +1,7 @@
 """The base of the kinds with a vocabulary. Kept values are 0..K-1 by rank, the tail follows, and missing is last."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self, final
 
 import pyarrow as pa
 from pydantic import Field, PositiveInt, model_validator
@@ -98,7 +98,9 @@ class Categorical(Pooled):
             self.min_count, top_k, self.rank_by, self.min_clicks if self.uses_clicks else None
         )
 
+    @final
     def fit(self, shards: Iterable[pa.Table]) -> pa.Array:
+        """Applies `vocabulary_rule`. Where the counts are many, the fit stage applies it in parts instead."""
         return self.vocabulary_rule.fit(shards)
 
     def size(self, vocabulary: pa.Array) -> int:

@@ -15,7 +15,7 @@ from uuid import uuid4
 import pyarrow as pa
 
 from clickcross.common.batching import batches_of
-from clickcross.common.row_groups import RowGroup
+from clickcross.common.row_groups import RowGroup, even_runs
 from clickcross.etl.spark.tasks import run_tasks
 from clickcross.etl.stages.count.features import CountedFeature
 from clickcross.etl.stages.count.files import (
@@ -56,8 +56,7 @@ class CountWork(NamedTuple):
 
     def split(self) -> Iterator[CountWork]:
         """Yields a part for each task."""
-        even_rows = ceil(self.rows / max(ceil(self.rows / TASK_ROWS), 1))
-        runs = list(batches_of(self.groups, lambda group: group.rows, even_rows))
+        runs = even_runs(self.groups, TASK_ROWS)
         for groups in runs:
             run = self._replace(groups=groups, runs=len(runs))
             parts = min(len(self.features), ceil(run.rows * len(self.features) / TASK_VALUES))

@@ -1,4 +1,4 @@
-"""Counts and vocabularies are the same however their work is split. The tasks run in this process."""
+"""Counts, vocabularies and cells are the same however their work is split. The tasks run in this process."""
 
 from collections import defaultdict
 
@@ -12,6 +12,7 @@ from clickcross import jobs
 from clickcross.common.errors import InputError
 from clickcross.common.paths import remove
 from clickcross.etl.ingest.load import event_files
+from clickcross.etl.stages import cross_stats, encode
 from clickcross.etl.stages.count import CountStage, files, tasks
 from clickcross.etl.stages.events import Events
 from clickcross.etl.stages.fit import fit, vocabularies
@@ -32,6 +33,7 @@ FEATURES = {
     "hour": {"type": "time", "part": "hour"},
     "user_ctr": {"type": "history", "of": ["user"]},
 }
+CROSSES = {"dense": {"of": ["hour", "price"]}, "sparse": {"of": ["user", "tags", "friend"]}}
 
 
 def random_rows(rng, number, values, unreadable):
@@ -43,6 +45,7 @@ def random_rows(rng, number, values, unreadable):
         {
             "time": [f"{day(number)} {hour:02}:00:00" for hour in rng.integers(24, size=FILE_ROWS)],
             "clicked": clicked.astype(int),
+            "liked": (rng.random(FILE_ROWS) < 0.2).astype(int),
             "user": ids(),
             "friend": ids(),
             "tags": [" ".join(filter(None, pair)) for pair in zip(ids(), ids(), strict=True)],
@@ -63,9 +66,12 @@ class Stages:
         self.monkeypatch = monkeypatch
         self.tasks = defaultdict(list)
         replace_run_tasks(monkeypatch, self._run_tasks)
+        monkeypatch.setattr(encode, "parallelism", lambda: 1)
         monkeypatch.setattr(event_files, "GROUP_ROWS", FILE_ROWS)
         monkeypatch.setattr(leaks, "MANY_VALUES", 100)
-        self.project = Project(folder, features=FEATURES, crosses={})
+        self.project = Project(
+            folder, features=FEATURES, crosses=CROSSES, labels={"liked": {}}, cross_stats={"max_cells": 300}
+        )
         rng = np.random.default_rng(seed)
         for part in range(8):
             self.project.deliver(f"{part}.csv", random_rows(rng, part % 2, values, unreadable))
@@ -86,6 +92,7 @@ class Stages:
                 {"TASK_ROWS": FILE_ROWS, "TASK_VALUES": 1000, "MIN_GROUP_ROWS": 16, "SHARD_ROWS": 60},
             ),
             (files, {"GROUP_ROWS": 16, "SHARD_ROWS": 60}),
+            (cross_stats, {"TASK_ROWS": FILE_ROWS}),
             (vocabularies, {"JOINED_AT_ONCE": 2, "DRIVER_ROWS": 0}),
         ]
         for module, values in limits:
@@ -143,6 +150,17 @@ def test_counts_that_are_not_laid_out_by_hash_join_those_that_are(tmp_path, monk
     stages.split_finely()
     stages.count(DAYS[1:])
     assert stages.fit() == fitted
+
+
+def test_split_work_gives_the_same_cells(tmp_path, monkeypatch):
+    stages = Stages(tmp_path, monkeypatch, 4, 300)
+    jobs.backfill(stages.config, first=DAYS[0], last=DAYS[1])
+    cells = stages.project.table("cross_stats")
+
+    stages.split_finely()
+    jobs.backfill(stages.config, first=DAYS[0], last=DAYS[1], force=True)
+    assert stages.project.table("cross_stats").equals(cells)
+    assert max(len(task.groups) for task in stages.tasks["Counting crosses"]) == 1
 
 
 def test_unreadable_numbers_are_refused_when_the_work_is_split(tmp_path, monkeypatch):
