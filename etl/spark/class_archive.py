@@ -53,9 +53,12 @@ class ClassArchive:
             atexit.register(self.start_build, options)
 
     def start_build(self, options: list[str]) -> subprocess.Popen[bytes] | None:
-        """Starts the build, unless another has begun in the last hour or the cache cannot be written."""
+        """Starts the build, unless one is done or has begun in the last hour, or the cache cannot be written."""
         class_list = self.path.with_suffix(".classes")
         with suppress(OSError):
+            # Another process may have finished it while this one ran.
+            if self.path.exists():
+                return None
             class_list.parent.mkdir(parents=True, exist_ok=True)
             if class_list.exists() and time.time() - class_list.stat().st_mtime > RETRY_SECONDS:
                 class_list.unlink()

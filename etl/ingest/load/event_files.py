@@ -89,11 +89,12 @@ class DayWriter:
             oldest = next(iter(self._open_files))
             self._open_files.pop(oldest).context.close()
         path = self._table.new_path(str(day))
-        texts = [field.name for field in self._schema if field.type == pa.string()]
+        encoded = {name for name, (first, *_) in chunks.items() if first.type == ENCODED}
         unique = [
-            name for name in texts if chunks[name][0].type != ENCODED and not has_repeats(chunks[name][0])
+            name
+            for name, (first, *_) in chunks.items()
+            if first.type == pa.string() and not has_repeats(first)
         ]
-        encoded = set(texts).difference(unique)
         writer = parquet_writer(
             self._table.path / path,
             pa.schema(field.with_type(ENCODED) if field.name in encoded else field for field in self._schema),

@@ -44,6 +44,9 @@ BAD_TIME = f"the time does not read as a date between {EARLIEST.year} and now"
 MAX_WEIGHT = 1e12
 BAD_WEIGHT = f"the weight is not a number from 0 to {MAX_WEIGHT:g}"
 MILLIS_PER_DAY = 86_400_000
+# The dictionaries of a row group's batches must be merged, which costs more than shorter ones save.
+MIN_ENCODED_TEXTS = 2 * BATCH_ROWS
+MIN_ENCODED_NUMBERS = BATCH_ROWS // 4
 
 
 class _ParsedTimes(NamedTuple):
@@ -54,15 +57,16 @@ class _ParsedTimes(NamedTuple):
 
 
 def as_encoded_text(column: pa.Array) -> pa.Array:
-    """Returns what `as_text` does, but dictionary-encoded if it is a column of single values that repeat."""
-    if pa.types.is_integer(column.type) and has_repeats(column):
+    """Returns what `as_text` does, but dictionary-encoded where that saves time."""
+    if pa.types.is_integer(column.type) and len(column) >= MIN_ENCODED_NUMBERS and has_repeats(column):
         column = column.dictionary_encode()
     if pa.types.is_dictionary(column.type):
         entries = as_text(column.dictionary)
         if entries.type == pa.string() and not entries.null_count:
             return pa.DictionaryArray.from_arrays(column.indices.cast(pa.int32()), entries, safe=False)
     texts = as_text(column)
-    return encode_texts(texts) if texts.type == pa.string() and has_repeats(texts) else texts
+    is_long = texts.type == pa.string() and len(texts) >= MIN_ENCODED_TEXTS
+    return encode_texts(texts) if is_long and has_repeats(texts) else texts
 
 
 class EventParser:

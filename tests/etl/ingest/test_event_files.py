@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from clickcross.etl.ingest.load import event_parser
 from clickcross.etl.ingest.load.fragments import Fragment
 from clickcross.etl.ingest.load.task import IngestTask
 from clickcross.etl.readers import columnar, open_log
@@ -29,6 +30,8 @@ def ingest_in_process(path, folder):
 
 def test_a_file_holds_the_texts_of_its_own_rows_alone_however_the_log_was_encoded(tmp_path, monkeypatch):
     monkeypatch.setattr(columnar, "BATCH_ROWS", 1000)
+    monkeypatch.setattr(event_parser, "MIN_ENCODED_TEXTS", 2000)
+    monkeypatch.setattr(event_parser, "MIN_ENCODED_NUMBERS", 2000)
     rng = np.random.default_rng(0)
     numbers = np.arange(ROWS)
     rows = pa.table(
