@@ -134,6 +134,8 @@ class Comparisons:
                 yield rated("the same", ours["rows_per_second"], "DeepCTR with its L2 off", peer, None)
 
     def linear(self) -> Iterator[Line]:
+        # It has kernels of its own to compile.
+        measure("ours.train", self._small, "poly2")
         for name, one_in, target in (("lr", 4, 2.5), ("poly2", 16, 2.5), ("ffm", 100, 2)):
             ours = self._trained(name, "train.epochs=4" if name == "lr" else "train.epochs=1")
             peer = measure("vowpal.train", name, ours["bundle"], self.rows // one_in)

@@ -7,14 +7,16 @@ import sys
 
 import pytest
 import torch
+from rank_work import OPTIMIZERS, id_batch
 
-from clickcross.train import layers
+from clickcross.train import backends, layers
 from clickcross.train.backends import CPU
 from clickcross.train.backends.base import DeviceBackend
 from clickcross.train.backends.cpu import adagrad, frozen, linear, onednn, sparse_relu
 from clickcross.train.backends.cpu.adagrad import NumbaRowAdagrad
 from clickcross.train.data.batch import Features
 from clickcross.train.data.fields import Fields
+from clickcross.train.engine.trainer import Trainer
 from clickcross.train.models import NAMES
 from clickcross.train.nn.network import Network
 from clickcross.train.optim.sparse_adagrad import AdagradSettings, RowAdagrad
@@ -26,7 +28,7 @@ def test_the_numba_update_is_the_same_on_any_number_of_threads_and_equals_torchs
     def weights(optimizer_class, threads):
         monkeypatch.setattr(adagrad, "_threads_for", lambda numbers: threads)
         torch.manual_seed(0)
-        optimizer = optimizer_class(torch.randn(9000, width), AdagradSettings(0.3, 2), [0, 5, 70, 4000])
+        optimizer = optimizer_class(torch.randn(9000, width), AdagradSettings(0.3, 2), [0, 5, 70, 70, 4000])
         optimizer.prior_stds.uniform_(0.1, 1)
         for now, parts in [(0.1, (5, 7000, 0, 9000)), (0.3, (9000, 5, 0)), (0.4, (7000,)), (0.5, (50,))]:
             for items in parts:
@@ -106,6 +108,24 @@ def test_a_layer_that_skips_zeros_passes_nan_on(monkeypatch):
     x = torch.zeros(3, 128)
     x[1, 5] = torch.nan
     assert layers.Linear(128, 128)(x, relu=True).isnan().all(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("name", ["wide_deep", "dcn_v2", "poly2"])
+def test_a_model_learns_what_it_does_on_the_plain_back_end(name, monkeypatch):
+    monkeypatch.setattr(linear, "MIN_PRODUCTS", 0)
+    fields = Fields(dict.fromkeys("abcdefgh", 30))
+
+    def logits():
+        torch.manual_seed(0)
+        ids = torch.randint(30, (1000, 8), dtype=torch.int32)
+        batch = id_batch(fields, ids, (ids[:, 0] > ids[:, 1]).float())
+        network = Network(fields, ModelSettings(name=name, hidden=[150, 130], pair_buckets=5000))
+        Trainer(network, OPTIMIZERS).learn(batch.split(200), 0.2)
+        return network(batch.features)
+
+    fast = logits()
+    monkeypatch.setitem(backends._BACKENDS, "cpu", DeviceBackend())
+    torch.testing.assert_close(fast, logits(), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", NAMES)

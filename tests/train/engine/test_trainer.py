@@ -12,6 +12,7 @@ from clickcross.train.data.fields import Fields
 from clickcross.train.engine.trainer import OptimizerSettings, Trainer
 from clickcross.train.models import NAMES
 from clickcross.train.nn.network import Network
+from clickcross.train.optim.priors import Priors
 from clickcross.train.optim.sparse_adagrad import AdagradSettings
 from clickcross.train.settings import ModelSettings
 
@@ -99,3 +100,19 @@ trainer.learn([batch] * 5, 1)
 print(trainer.evaluate([batch])["auc"])
 """
     assert subprocess.check_output([sys.executable, "-P", "-c", script], text=True) == "1.0\n"
+
+
+def test_pruned_inputs_stay_pruned_also_in_a_restored_trainer():
+    def new_trainer():
+        return Trainer(Network(FIELDS, ModelSettings(name="deepfm", embedding_dim=2, hidden=[8])), OPTIMIZERS)
+
+    torch.manual_seed(0)
+    first, restored = new_trainer(), new_trainer()
+    first.set_priors(Priors(dict.fromkeys(FIELDS.sizes, 0.2), {"b": 10}), 1000)
+    restored.restore(first.state())
+    ids = torch.randint(2, (50, 3), dtype=torch.int32)
+    for trainer in (first, restored):
+        weight = trainer.network.model.optional_inputs()[0].weight
+        before = weight.detach().clone()
+        trainer.learn([id_batch(FIELDS, ids, ids[:, 0].float())] * 2, 0.1)
+        assert (weight != before).any(0).tolist() == weight.any(0).tolist() == [True, True, False, False]

@@ -107,13 +107,34 @@ def product(
     floor: np.float32,
     out: np.ndarray,
     blocks: np.ndarray,
+    taken: np.ndarray,
+    threads: int,
 ) -> None:
     """Computes max(left right + bias, floor) for each block of `out`. It takes the fields of a `Sparse` left factor.
 
     A block is its first row and the row after its last, and the same of its columns, which must fit in a panel.
+    Each thread takes the next block, so one that shares its core does fewer. `taken` counts them, and must be [0].
     """
-    for index in numba.prange(len(blocks)):
-        _block(values, row_step, term_step, masks, right, bias, floor, out, blocks[index])
+    for _ in numba.prange(threads):
+        index = _fetch_and_increment(taken)
+        while index < len(blocks):
+            _block(values, row_step, term_step, masks, right, bias, floor, out, blocks[index])
+            index = _fetch_and_increment(taken)
+
+
+@inner
+def _fetch_and_increment(counter: np.ndarray) -> int:
+    """An intrinsic can only be called from compiled code, and with one thread `product` runs as Python."""
+    return _atomic_increment(counter)
+
+
+@intrinsic
+def _atomic_increment(_: Any, counter: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = context.make_array(counter)(context, builder, arguments[0]).data
+        return builder.atomic_rmw("add", address, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), generate
 
 
 @inner

@@ -87,6 +87,8 @@ def _product(
         np.float32(floor),
         out.numpy(),
         _blocks(*out.shape, threads),
+        np.zeros(1, np.int64),
+        threads,
     )
     return out
 
