@@ -170,23 +170,22 @@ def _describe_type(stored_type: str) -> str:
 
 def _open_all(files: Sequence[SourceFile], logs: LogConfig) -> list[list[Fragment]]:
     open_file = partial(_open_file, logs.source, logs.expected_columns)
-    large = {file.name: file for file in files if _is_slow_to_open(file)}
-    results = run_tasks(
-        "Opening", partial(_open_or_cut, logs.source, logs.expected_columns), list(large.values())
+    large = [file for file in files if _is_slow_to_open(file)]
+    results = run_tasks("Opening", partial(_open_or_cut, logs.source, logs.expected_columns), large)
+    TextSplit.scan_all(
+        [result for result in results if isinstance(result, TextSplit)], partial(run_tasks, "Scanning")
     )
-    by_tasks = {
-        name: result for name, result in zip(large, results, strict=True) if not isinstance(result, TextSplit)
-    }
-    splits = {
-        name: result for name, result in zip(large, results, strict=True) if isinstance(result, TextSplit)
-    }
-    TextSplit.scan_all(list(splits.values()), partial(run_tasks, "Scanning"))
-    for name, split in splits.items():
-        if scanned := split.result():
+    by_tasks: dict[str, list[Fragment] | CorruptFile] = {}
+    unsplit = []
+    for file, result in zip(large, results, strict=True):
+        if not isinstance(result, TextSplit):
+            by_tasks[file.name] = result
+        elif scanned := result.result():
             log, parts = scanned
-            by_tasks[name] = fragments_of(large[name], log.with_constants(large[name].constants), parts)
-    unsplit = [name for name in splits if name not in by_tasks]
-    by_tasks |= zip(unsplit, run_tasks("Opening", open_file, [large[name] for name in unsplit]), strict=True)
+            by_tasks[file.name] = fragments_of(file, log.with_constants(file.constants), parts)
+        else:
+            unsplit.append(file)
+    by_tasks |= zip((file.name for file in unsplit), run_tasks("Opening", open_file, unsplit), strict=True)
     return require_no_corrupt_files(
         by_tasks[file.name] if file.name in by_tasks else open_file(file) for file in files
     )

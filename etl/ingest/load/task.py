@@ -95,12 +95,7 @@ class IngestTask:
         duplicates = RowNumbers(fragment.duplicate_lists, ROW)
         for batch, metadata in fragment.events(self.source, reject, encoded=True):
             row_numbers = metadata[ROW].to_numpy()
-            hashes = value_hashes(batch)
-            digests = event_digests(hashes, metadata)
-            content = 0
-            if keys:
-                content = content_digest(digests, row_numbers)
-                keys.write(row_numbers, event_keys(self.source, fragment.name, batch, hashes, metadata))
+            digests, content = self._digest(fragment, batch, metadata, keys)
             kept = self._rows_to_keep(batch, metadata, duplicates.contains(row_numbers), stats)
             if not kept.all():
                 batch = batch.filter(kept)
@@ -114,6 +109,18 @@ class IngestTask:
                     texts = without_unused(column).dictionary if column.type == ENCODED else column
                     stats.cell_types[name] = value_types(texts, known)
             yield pa.record_batch([*columns, *metadata.columns], schema.names)
+
+    def _digest(
+        self, fragment: Fragment, batch: pa.RecordBatch, metadata: pa.RecordBatch, keys: KeyWriter | None
+    ) -> tuple[np.ndarray, int]:
+        """Returns each row's digest. With `keys`, it also writes theirs, and returns the batch's content digest."""
+        hashes = value_hashes(batch)
+        digests = event_digests(hashes, metadata)
+        if not keys:
+            return digests, 0
+        row_numbers = metadata[ROW].to_numpy()
+        keys.write(row_numbers, event_keys(self.source, fragment.name, batch, hashes, metadata))
+        return digests, content_digest(digests, row_numbers)
 
     def _rows_to_keep(
         self, batch: pa.RecordBatch, metadata: pa.RecordBatch, is_duplicate: np.ndarray, stats: FileStats
