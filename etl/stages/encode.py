@@ -46,7 +46,7 @@ ROW_GROUP_ROWS = 32_768
 # Arrow's default of 1,024 makes writing slower.
 WRITE_BATCH_ITEMS = 16_384
 # A task writes one file.
-MIN_TASK_ROWS, MAX_TASK_ROWS = 250_000, 4_000_000
+MIN_TASK_ROWS, MAX_TASK_ROWS = 500_000, 4_000_000
 TYPES = {
     "id": pa.int32(),
     "number": pa.float32(),

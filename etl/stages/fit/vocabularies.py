@@ -14,6 +14,7 @@ from uuid import uuid4
 
 import pyarrow as pa
 
+from clickcross.common.batching import batches_of
 from clickcross.common.parquet import read_parquet, single_array, write_parquet
 from clickcross.etl.spark.tasks import run_tasks
 from clickcross.etl.stages.count.features import CountedFeature, counted_features
@@ -29,8 +30,8 @@ from clickcross.features.stats.counts import UnreadableTexts, merged_shards
 
 # The shortlists that one task joins.
 JOINED_AT_ONCE = 8
-# Up to this many rows of counts are fitted on the driver, in less time than a Spark job takes to start.
-DRIVER_ROWS = 500_000
+# Fewer rows of counts are not worth a Spark task of their own. If that is all there is, the driver fits them.
+BATCH_ROWS = 500_000
 
 
 class _FitTask(NamedTuple):
@@ -110,10 +111,15 @@ def _sources(events: Events, spec: Spec, names: Sequence[str]) -> dict[str, dict
 
 def _run(scratch: Path, tasks: list[_FitTask]) -> dict[str, list[_FitResult]]:
     """Returns the results of each owner's tasks."""
-    work = partial(_fit_task, scratch)
-    is_small = sum(task.shard.rows for task in tasks) <= DRIVER_ROWS
-    results = list(map(work, tasks)) if is_small else run_tasks("Fitting", work, tasks)
-    return _by_owner([task.owner for task in tasks], results)
+    batches = list(batches_of(tasks, lambda task: task.shard.rows, BATCH_ROWS))
+    work = partial(_fit_batch, scratch)
+    is_small = sum(task.shard.rows for task in tasks) <= BATCH_ROWS
+    results = map(work, batches) if is_small else run_tasks("Fitting", work, batches)
+    return _by_owner([task.owner for task in tasks], list(chain(*results)))
+
+
+def _fit_batch(scratch: Path, tasks: list[_FitTask]) -> list[_FitResult]:
+    return [_fit_task(scratch, task) for task in tasks]
 
 
 def _fit_task(scratch: Path, task: _FitTask) -> _FitResult:

@@ -93,7 +93,7 @@ class Stages:
             ),
             (files, {"GROUP_ROWS": 16, "SHARD_ROWS": 60}),
             (cross_stats, {"TASK_ROWS": FILE_ROWS}),
-            (vocabularies, {"JOINED_AT_ONCE": 2, "DRIVER_ROWS": 0}),
+            (vocabularies, {"JOINED_AT_ONCE": 2, "BATCH_ROWS": 1}),
         ]
         for module, values in limits:
             for name, value in values.items():
