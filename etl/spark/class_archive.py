@@ -15,7 +15,7 @@ from pathlib import Path
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.paths import atomically, cache_folder
 
-# Each takes about 100 MB. There is one for each install, and another for its SQL.
+# Each takes 100 to 200 MB. There is one for each install, and another for its SQL.
 KEPT_ARCHIVES = 4
 RETRY_SECONDS = 3600
 

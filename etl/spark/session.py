@@ -129,6 +129,9 @@ def spark_context(runs_sql: bool = False) -> SparkContext:
         _started.clear()
         context = _start(requested, runs_sql)
         _started[context] = requested
+        if "PYSPARK_GATEWAY_PORT" in os.environ:
+            # A submitted script may go on to use the active session.
+            _session_of(context)
     if _started.get(context, requested) != requested:
         raise InputError(
             "Spark runs in this process under another `spark` section. Use a new process for this config."
@@ -156,7 +159,7 @@ def _session_of(context: SparkContext) -> SparkSession:
 
 def started_by_clickcross(spark: SparkSession) -> bool:
     """Returns whether clickcross started the session, rather than the caller."""
-    return spark.sparkContext in _started
+    return spark.sparkContext in _started and spark is _session_of(spark.sparkContext)
 
 
 def require_library(library: Library) -> None:
