@@ -1,10 +1,10 @@
 """`clickcross train --workers 2`, on each backend."""
 
 import json
-import os
 import subprocess
 import time
 from ipaddress import ip_address
+from pathlib import Path
 
 import psutil
 import pytest
@@ -48,5 +48,7 @@ def test_the_command_trains_on_two_ranks_and_listens_only_on_loopback(ready, bac
         result = json.load(process.stdout)
     assert (result["workers"], result["transport"], result["rows"]) == (2, f"{backend}/gloo", alone.rows)
     assert result["metrics"]["logloss"] == pytest.approx(alone.metrics["logloss"], abs=0.02)
-    assert set(os.listdir(result["path"])) == set(os.listdir(alone.path))
+    assert {file.name for file in Path(result["path"]).iterdir()} == {
+        file.name for file in alone.path.iterdir()
+    }
     assert addresses and all(ip_address(address).is_loopback for address in addresses)
