@@ -104,8 +104,8 @@ class DayWriter:
             column_encoding=dict.fromkeys(DELTA_ENCODED, "DELTA_BINARY_PACKED"),
             write_statistics=[FILE, *DELTA_ENCODED],
             store_schema=False,
-            # As small as Snappy, and quicker to read.
-            compression="lz4",
+            # LZ4 is quicker to read, but Spark before 3.5 cannot.
+            compression="snappy",
             write_batch_size=8192,
         )
         context = ExitStack()

@@ -133,7 +133,6 @@ def count_writer(path: Path, group_rows: int | None = None) -> Iterator[CountWri
         use_dictionary=KEY_COLUMNS,
         write_statistics=KEY_COLUMNS,
         column_encoding=dict.fromkeys(["impressions", "clicks"], "DELTA_BINARY_PACKED"),
-        compression="lz4",
         write_batch_size=GROUP_ROWS,
         store_schema=False,
     ) as parquet:
