@@ -13,7 +13,7 @@ from clickcross import jobs
 pytestmark = pytest.mark.slow
 
 
-# Each is named by its bundles' format. The newer ones need no migration, so fewer tests open them.
+# Each is named by the format that it raised. The newer ones need no migration, so fewer tests open them.
 RELEASES = ["0.1.0", "format-2", "format-3"]
 
 
@@ -26,7 +26,7 @@ def project(request, tmp_path):
     return project
 
 
-@pytest.mark.parametrize("project", [*RELEASES, "format-4", "format-5"], indirect=True)
+@pytest.mark.parametrize("project", [*RELEASES, "format-4", "format-5", "warehouse-5"], indirect=True)
 def test_tables_bundles_and_the_export_open_and_score_alike(project):
     for name, rows in project.expected["rows"].items():
         assert jobs.sql(f"SELECT count(*) FROM {name}", project.config)[0].to_pylist() == [rows]
@@ -96,4 +96,4 @@ def test_no_bundle_or_export_keeps_sparks_settings(project):
     jobs.export(project.folder / "new export", config=project.config)
     jobs.gc(project.config)
     assert not secrets()
-    assert json.loads((project.warehouse / "_warehouse.json").read_text()) == {"format": 4}
+    assert json.loads((project.warehouse / "_warehouse.json").read_text()) == {"format": 5}
