@@ -14,13 +14,15 @@ from benchmarks.measuring import measure
 from benchmarks.projects import sections, write_project, write_tables
 
 TOP_K = 20_000
+# A large network costs each row the same, and would hide whatever else grows.
+SMALL_NETWORK = "model.hidden=[64, 32]"
 HEADER = "| logs | ingest | features | train |\n|---|---|---|---|"
 
 
 def scale(folder: Path, rows: int, seed: int) -> Iterator[str]:
     """Yields the stages' costs at this many rows and at ten times as many."""
     small, large = (
-        _stages(write_project(folder / "scale", count, seed, sections(top_k=TOP_K)))
+        _stages(write_project(folder / "scale", count, seed, sections(top_k=TOP_K)), SMALL_NETWORK)
         for count in (rows, 10 * rows)
     )
     yield _line(f"{rows:,} rows", small)

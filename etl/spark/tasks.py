@@ -28,8 +28,8 @@ TASK_ENVIRONMENT = {
     "PYTHONSAFEPATH": "1",
     ARROW_ONLY: "1",
     # By default glibc and Arrow hand each freed array back to the system, and the next batch faults it in again.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
     "MIMALLOC_PURGE_DELAY": "5000",
 }
 JOB_PROPERTIES = ("spark.jobGroup.id", "spark.job.description", "spark.job.interruptOnCancel")
