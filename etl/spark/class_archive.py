@@ -18,6 +18,8 @@ from clickcross.common.paths import atomically, cache_folder
 # Each takes 100 to 200 MB. There is one for each install, and another for its SQL.
 KEPT_ARCHIVES = 4
 RETRY_SECONDS = 3600
+# Without the checksum, a damaged archive crashes the JVM. Its log would call Spark's module options errors.
+READ_OPTIONS = "-XX:+VerifySharedSpaces -Xlog:cds=off -Xlog:aot=off"
 
 
 class ClassArchive:
@@ -37,11 +39,17 @@ class ClassArchive:
         self.path = cache_folder() / "jvm" / f"{fingerprint(versions, variant)}.jsa"
         self._loaded_classes = scratch / "classes.txt"
 
-    def java_option(self) -> str:
-        """Returns the option that makes a JVM use the archive, or list its classes if there is none yet."""
+    def java_options(self) -> str:
+        """Returns the options that make a JVM use the archive, or list its classes if there is none yet."""
         if os.access(self.path, os.R_OK):
-            return f'"-XX:SharedArchiveFile={self.path}"'
+            return f'"-XX:SharedArchiveFile={self.path}" {READ_OPTIONS}'
         return f'"-XX:DumpLoadedClassList={self._loaded_classes}"'
+
+    def discard_if_refused(self, vm_info: str) -> None:
+        """Deletes an archive that the JVM with this `java.vm.info` has refused, so that it is built again."""
+        if "sharing" not in vm_info and not self._loaded_classes.exists():
+            with suppress(OSError):
+                self.path.unlink()
 
     def build_at_exit(self, options: list[str]) -> None:
         """Arranges for the archive to be built from the running JVM's classes, if that JVM lists them.
@@ -62,6 +70,8 @@ class ClassArchive:
             class_list.parent.mkdir(parents=True, exist_ok=True)
             if class_list.exists() and time.time() - class_list.stat().st_mtime > RETRY_SECONDS:
                 class_list.unlink()
+                for draft in self.path.parent.glob(f".*{self.path.name}"):
+                    draft.unlink()
             # Only one process can create the list. It stays if the build fails, so that the next runs do not retry.
             with class_list.open("xb") as file:
                 # The JVM may be in the middle of a line.
@@ -81,8 +91,8 @@ def _build(archive: Path, java: list[str]) -> None:
         subprocess.run([*java, *options], check=True)
     class_list.unlink()
     # A JVM that has mapped a file keeps it, so none is disturbed.
-    newest_first = sorted(archive.parent.iterdir(), key=lambda file: -file.stat().st_mtime)
-    for file in [file for file in newest_first if file.suffix == ".jsa"][KEPT_ARCHIVES:]:
+    archives = sorted(archive.parent.glob("[!.]*.jsa"), key=lambda file: -file.stat().st_mtime)
+    for file in archives[KEPT_ARCHIVES:]:
         file.unlink(missing_ok=True)
 
 

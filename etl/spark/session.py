@@ -272,7 +272,7 @@ def _launch_jvm(conf: SparkConf, scratch: Path, is_local: bool, runs_sql: bool) 
     heap = conf.get("spark.driver.memory")
     archive = ClassArchive(java_program(), spark_jars(), (class_paths, heap, runs_sql), scratch)
     if is_local:
-        options = [JAVA_OPTIONS, archive.java_option(), *([] if runs_sql else [SCHEDULER_OPTIONS])]
+        options = [JAVA_OPTIONS, archive.java_options(), *([] if runs_sql else [SCHEDULER_OPTIONS])]
         conf.setIfMissing("spark.driver.extraJavaOptions", " ".join(options))
     log = scratch / "jvm.log"
     with log.open("wb") as file:
@@ -281,7 +281,10 @@ def _launch_jvm(conf: SparkConf, scratch: Path, is_local: bool, runs_sql: bool) 
         except PySparkRuntimeError:
             output = log.read_text(errors="replace")[-1500:]
             raise ClickcrossError(f"Spark, which needs Java 25, did not start:\n{output}") from None
-    archive.build_at_exit([f"-Xmx{heap}", "-cp", gateway.jvm.System.getProperty("java.class.path")])
+    java_property = gateway.jvm.System.getProperty
+    if conf.get("spark.driver.extraJavaOptions", "").startswith(JAVA_OPTIONS):
+        archive.discard_if_refused(java_property("java.vm.info"))
+    archive.build_at_exit([f"-Xmx{heap}", "-cp", java_property("java.class.path")])
     return gateway
 
 

@@ -1,6 +1,7 @@
 """The spellings of a binary label, and reading the click."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -39,7 +40,8 @@ class LabelReader:
         """Returns 1, 0 or -1 (no label) for each row, as int8. Raises `InputError` if the file has both -1 and 0."""
         values = Values.of(column)
         spelled = canonical_ids(values.distinct).tolist()
-        self._seen.update(SPELLINGS.keys() & spelled)
+        # A categorical column may list values that no row has.
+        self._seen.update(SPELLINGS.keys() & compress(spelled, np.bincount(values.codes)))
         if {"-1", "0"} <= self._seen and not self._positive:
             raise InputError(f"In {self._where}, {NOT_BINARY}: it holds both -1 and 0.")
         return np.array([label_of(text, self._positive) for text in spelled], np.int8)[values.codes]

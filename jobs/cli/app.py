@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from importlib import metadata
 from typing import Annotated
 
@@ -34,6 +35,11 @@ def main() -> None:
     """Runs the command in `sys.argv`, and exits with its status."""
     # At the default threshold, garbage collection takes a fifth of the time of the imports.
     gc.set_threshold(50_000)
-    # Python's last collection would visit every object of the libraries, for up to a second.
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     app(prog_name="clickcross")
+
+
+def _skip_last_collection() -> None:
+    """It would visit every object of the libraries, for up to a second. Without it, these two would report leaks."""
+    if sys.modules.keys().isdisjoint(["onnx", "triton"]):
+        gc.freeze()

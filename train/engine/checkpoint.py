@@ -86,6 +86,11 @@ class Checkpoints:
         self._stored_at = time.monotonic()
 
     def __enter__(self) -> Self:
+        """Removes the shards that runs have left which were killed while they stored a checkpoint."""
+        if self._group.rank == 0 and children(self._shards_folder):
+            with suppress(DamagedFile):
+                stored = self._read()
+                self._remove_shards_but(stored[0].generation if stored else None)
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
@@ -126,7 +131,9 @@ class Checkpoints:
         with ExitStack() as drafts:
             # The stack unwinds from its last entry: first the shard is stored, and last the old ones are removed.
             if group.rank == 0:
-                drafts.push(lambda error_type, *_: None if error_type else self._remove_shards_but(header))
+                drafts.push(
+                    lambda error_type, *_: None if error_type else self._remove_shards_but(header.generation)
+                )
                 _write_draft(drafts, self._path, replicated)
                 drafts.push(lambda error_type, *_: None if error_type else self._await_shards(header))
             if sharded:
@@ -165,14 +172,18 @@ class Checkpoints:
             self._storing = None
         return self._storing is not None
 
-    def _open(self, layout: str) -> tuple[_Header, list[tuple[Shard, State]]] | None:
-        """Maps the files that hold any of this rank's rows."""
+    def _read(self) -> tuple[_Header, State] | None:
+        """Returns the header and the replicated tensors of the stored checkpoint, if it has this format."""
         if not self._path.exists() or HEADER not in (replicated := map_tensors(self._path)):
             return None
         with reading_stored(self._path):
-            header = _Header.model_validate_json(replicated[HEADER].numpy().tobytes())
-        if header.position.layout != layout:
+            return _Header.model_validate_json(replicated[HEADER].numpy().tobytes()), replicated
+
+    def _open(self, layout: str) -> tuple[_Header, list[tuple[Shard, State]]] | None:
+        """Maps the files that hold any of this rank's rows."""
+        if not (stored := self._read()) or stored[0].position.layout != layout:
             return None
+        header, replicated = stored
         shards = [Shard(rank, header.shards) for rank in range(header.shards)]
         needed = [shard for shard in shards if shard.first_shared_row(self._group.shard) is not None]
         parts: list[tuple[Shard, State]] = [(WHOLE, replicated)]
@@ -201,9 +212,9 @@ class Checkpoints:
                 raise _ShardsMissing
             pause = min(2 * pause, LONGEST_POLL_SECONDS)
 
-    def _remove_shards_but(self, header: _Header) -> None:
+    def _remove_shards_but(self, generation: int | None) -> None:
         for folder in children(self._shards_folder):
-            if folder.name != str(header.generation):
+            if folder.name != str(generation):
                 remove(folder)
 
 

@@ -179,3 +179,12 @@ def test_checkpoints_and_whole_files_work_on_s3(tmp_path, monkeypatch):
             file.write(b"a start")
             file.write(1 / 0)
         torch.testing.assert_close(load((folder / "whole").read_bytes()), state_at(2), rtol=0, atol=0)
+
+
+def test_a_resumed_run_removes_the_shards_that_killed_ones_left(tmp_path):
+    save_steps(tmp_path, 2, 1)
+    (left := tmp_path / SHARDS_FOLDER / "7").mkdir()
+    (left / "0.safetensors").touch()
+    save_steps(tmp_path, 2)
+    assert resumed_step(tmp_path, 3) == 1
+    assert not left.exists()
