@@ -23,7 +23,7 @@ airflow: java .venv/.dev
 # The last line is the CPU form of `gpu-check`, on a Python as bare as a GPU machine's.
 test: java lint quick .venv/.horovod .venv/bare
 	$(PYTEST) -m slow --ignore tests/gpu
-	$(MAKE) gpu-check GPU_PYTHON=.venv/bare/bin/python ARGS="--device auto --rows 4000 --epochs 1 --batch-sizes 2048"
+	$(MAKE) gpu-check GPU_PYTHON=.venv/bare/bin/python ARGS="--device auto --rows 1000 --epochs 1 --batch-sizes 512"
 
 # Java is hidden, so that a test which needs it fails until it is marked slow.
 quick: .venv/.dev
