@@ -1,7 +1,7 @@
 """The interface of a back end, with an implementation in plain torch that runs on any device."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import EllipsisType
 
 import numpy as np
@@ -34,6 +34,17 @@ def sum_modulo(a: torch.Tensor, b: torch.Tensor, modulus: int) -> torch.Tensor:
     """Returns (a + b) % modulus for integers that are below it, in steps that torch vectorises."""
     sums = a + (b - modulus)
     return sums.sub_(sums.clamp(-1, 0), alpha=modulus)
+
+
+@contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    """Sets the precision of torch's fp32 matrix products within the block."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 class StepRunner:

@@ -16,6 +16,7 @@ from clickcross.common.errors import ClickcrossError, NeedsAttention
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.labels import CLICK
 from clickcross.train.backends import backend_for
+from clickcross.train.backends.comparison import same_random_numbers
 from clickcross.train.backends.devices import out_of_memory_error, require_gpu_room
 from clickcross.train.data.batch import Batch
 from clickcross.train.data.fields import Fields
@@ -126,7 +127,7 @@ class TrainJob:
     def __call__(self, group: ProcessGroup, device: torch.device) -> Outcome:
         """Trains as one rank of the group. Rank 0 writes the weights, with the rows that the others send it."""
         # Dropout, and perhaps a user's own model, draws random numbers.
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with same_random_numbers(device):
             try:
                 return JobRunner(replace(self, ranks=group.size), group, device).run()
             except torch.OutOfMemoryError:

@@ -9,6 +9,7 @@ from itertools import chain
 import numpy as np
 import torch
 
+from clickcross.train.backends.base import matmul_precision
 from clickcross.train.data.batch import Batch, Features
 from clickcross.train.data.fields import Fields
 from clickcross.train.nn.network import Network
@@ -114,13 +115,9 @@ class DeviceNetwork:
 @contextmanager
 def _exact_products(device: torch.device) -> Iterator[None]:
     """Multiplies in full fp32 and reproducibly, whatever training or the caller has set for the process."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        with (
-            torch.autocast(device.type, enabled=False),
-            torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False),
-        ):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+    with (
+        matmul_precision("highest"),
+        torch.autocast(device.type, enabled=False),
+        torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False),
+    ):
+        yield

@@ -1,14 +1,14 @@
 """The CUDA back end: Triton kernels for the tables, copies that overlap the steps, and CUDA graphs."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from subprocess import CalledProcessError
 
 import torch
 
-from clickcross.train.backends.base import DeviceBackend, StepRunner
+from clickcross.train.backends.base import DeviceBackend, StepRunner, matmul_precision
 from clickcross.train.backends.cpu.memory import keep_freed_memory
 from clickcross.train.backends.cuda.graphs import GraphRunner
 from clickcross.train.backends.cuda.transfer import copy_ahead
@@ -42,15 +42,9 @@ class CudaBackend(DeviceBackend):
     def to_device(self, batches: Iterable[Batch], device: torch.device) -> Iterable[Batch]:
         return copy_ahead(batches, device)
 
-    @contextmanager
-    def fast_products(self) -> Iterator[None]:
-        before = torch.get_float32_matmul_precision()
+    def fast_products(self) -> AbstractContextManager[None]:
         # TF32: the range of fp32, with 10 bits of mantissa.
-        torch.set_float32_matmul_precision("high")
-        try:
-            yield
-        finally:
-            torch.set_float32_matmul_precision(before)
+        return matmul_precision("high")
 
     def is_worth_compiling(self, rows: float) -> bool:
         return rows >= MIN_ROWS_TO_COMPILE and _triton_works()
