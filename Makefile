@@ -82,7 +82,7 @@ $(BIN)/uv:
 	$(BIN)/uv pip install --quiet --python $@/bin/python --compile-bytecode --constraint constraints.txt torch numpy pyarrow numba
 
 # FBGEMM's newest release loads only with an earlier torch.
-.venv/fbgemm: benchmarks/fbgemm-requirements.txt | $(BIN)/uv
+.venv/fbgemm: benchmarks/peers/fbgemm-requirements.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
 	$(BIN)/uv pip install --quiet --python $@/bin/python --requirement $< || { rm -r $@; exit 1; }
 

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from sklearn.metrics import log_loss, roc_auc_score
 
-from benchmarks.real_sets import SETS, RealSet
+from benchmarks.inputs.real_sets import SETS, RealSet
 from clickcross import jobs
 from clickcross.etl.spark.session import session
 

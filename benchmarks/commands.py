@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 import pyarrow.parquet as pq
 
-from benchmarks.criteo_like import FIRST_DAY, chunks
-from benchmarks.measuring import seconds_of
-from benchmarks.projects import sections, write_project, write_tables
+from benchmarks.inputs.criteo_like import FIRST_DAY, chunks
+from benchmarks.inputs.projects import sections, write_project, write_tables
 from benchmarks.serving.models import CLICKCROSS
+from benchmarks.speed.measuring import seconds_of
 from clickcross import jobs
 from clickcross.serving.bundle import Manifest
 

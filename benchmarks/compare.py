@@ -4,9 +4,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import growth
-from benchmarks.comparisons import Comparisons
-from benchmarks.lines import HEADER
+from benchmarks.speed import growth
+from benchmarks.speed.comparisons import Comparisons
+from benchmarks.speed.lines import HEADER
 
 RATIOS = [name for name, member in vars(Comparisons).items() if callable(member) and not name.startswith("_")]
 GROWTH = ["scale", "shapes"]

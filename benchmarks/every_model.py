@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.real_sets import SETS
+from benchmarks.inputs.real_sets import SETS
 from clickcross import jobs
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import one_table
-from benchmarks.encoded_logs import encoded_job
-from benchmarks.lines import HEADER, Line, rated
-from benchmarks.measuring import seconds_of
-from benchmarks.projects import sections
+from benchmarks.inputs.encoded_logs import encoded_job
+from benchmarks.inputs.projects import sections
+from benchmarks.peers import one_table
+from benchmarks.speed.lines import HEADER, Line, rated
+from benchmarks.speed.measuring import seconds_of
 from clickcross.train.backends.devices import select_device
 from clickcross.train.data.stream import Stream
 from clickcross.train.distributed.collectives import ProcessGroup

@@ -13,8 +13,8 @@ import numpy as np
 import polars as pl
 from sklearn.metrics import log_loss, roc_auc_score
 
-from benchmarks.deepctr import skip_version_check
-from benchmarks.real_sets import RealSet, kuairand
+from benchmarks.inputs.real_sets import RealSet, kuairand
+from benchmarks.peers.deepctr import skip_version_check
 from clickcross import jobs
 from clickcross.features import ragged
 

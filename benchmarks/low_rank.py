@@ -9,7 +9,7 @@ import polars as pl
 import torch
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.real_sets import RealSet, movielens
+from benchmarks.inputs.real_sets import RealSet, movielens
 from clickcross import jobs
 
 # Each is a rank and an L2.

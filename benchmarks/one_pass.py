@@ -5,8 +5,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks.measuring import measure
-from benchmarks.projects import sections, write_project
+from benchmarks.inputs.projects import sections, write_project
+from benchmarks.speed.measuring import measure
 
 MODELS = ["lr", "fm", "wide_deep", "deepfm", "dcn", "ipnn", "opnn", "dcn_v2", "xdeepfm"]
 # The peer's default, on both sides.
@@ -28,12 +28,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="clickcross-benchmark-") as scratch:
         folder = (options.keep or Path(scratch)) / f"{options.rows}-{options.seed}"
         config = write_project(folder, options.rows, options.seed, sections(crosses=False))
-        measure("ours.prepare", config)
+        measure("speed.ours.prepare", config)
         for name in options.models:
-            ours = measure("ours.train", config, name, HIDDEN, KERNEL)
+            ours = measure("speed.ours.train", config, name, HIDDEN, KERNEL)
             kept = folder / f"{name}.json"
             if not kept.exists():
-                peer = measure("deepctr.train", name, ours["bundle"])
+                peer = measure("peers.deepctr.train", name, ours["bundle"])
                 kept.write_text(json.dumps(peer))
             lines.append(f"| `{name}` | {ours['auc']:.4f} | {json.loads(kept.read_text())['auc']:.4f} |")
     print("", "| model | clickcross | DeepCTR-Torch |", "|---|---|---|", *lines, sep="\n")

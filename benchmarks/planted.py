@@ -11,8 +11,8 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.criteo_like import COUNTS, IDS, chunks
-from benchmarks.projects import write_tables
+from benchmarks.inputs.criteo_like import COUNTS, IDS, chunks
+from benchmarks.inputs.projects import write_tables
 from clickcross import jobs
 
 CROSSES = [("C2", "C14"), ("C6", "C17"), ("C22", "I1"), ("C9", "C20", "C23")]

@@ -4,8 +4,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.criteo_like import CROSSES, chunks
-from benchmarks.projects import WARM_UP_ROWS, write_tables
+from benchmarks.inputs.criteo_like import CROSSES, chunks
+from benchmarks.inputs.projects import WARM_UP_ROWS, write_tables
 from clickcross import jobs
 from clickcross.jobs.pipeline.results import RunResult
 

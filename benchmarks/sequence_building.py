@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from benchmarks.criteo_like import FIRST_DAY
-from benchmarks.measuring import measure
-from benchmarks.spark_ml import TUNED, spark_session
+from benchmarks.inputs.criteo_like import FIRST_DAY
+from benchmarks.peers.spark_ml import TUNED, spark_session
+from benchmarks.speed.measuring import measure
 from clickcross import jobs
 from clickcross.features import ragged
 from clickcross.features.encoding.encoding import Encoding

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from benchmarks import deepctr_din, real_sets
-from benchmarks.lines import HEADER, rated
-from benchmarks.real_sets import RealSet
+from benchmarks.inputs import real_sets
+from benchmarks.inputs.real_sets import RealSet
+from benchmarks.peers import deepctr_din
+from benchmarks.speed.lines import HEADER, rated
 from clickcross import jobs
 from clickcross.jobs.config.schema import Config
 

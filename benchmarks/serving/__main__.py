@@ -4,9 +4,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.lines import HEADER
 from benchmarks.serving.comparisons import Comparisons
 from benchmarks.serving.models import Models
+from benchmarks.speed.lines import HEADER
 
 PARTS = ["http", "in_process", "start", "memory"]
 

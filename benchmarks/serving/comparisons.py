@@ -12,12 +12,12 @@ from time import perf_counter
 
 import numpy as np
 
-from benchmarks.lines import Line, timed
 from benchmarks.serving import traffic
 from benchmarks.serving.load import Load, encoded
 from benchmarks.serving.models import BASELINE, Models
 from benchmarks.serving.processes import Server, on_first_core, resident_mb, scorer, server
 from benchmarks.serving.traffic import CANDIDATES, Body
+from benchmarks.speed.lines import Line, timed
 
 PEER = "FastAPI"
 MANY_CONNECTIONS = 16

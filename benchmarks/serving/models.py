@@ -14,7 +14,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from benchmarks.projects import with_table_of, write_project
+from benchmarks.inputs.projects import with_table_of, write_project
 from clickcross.common.paths import atomically
 from clickcross.train.engine.outcome import WEIGHTS_FILE
 

@@ -3,7 +3,7 @@
 from itertools import batched
 from typing import Any
 
-from benchmarks.criteo_like import COUNTS, IDS, chunks
+from benchmarks.inputs.criteo_like import COUNTS, IDS, chunks
 
 CONTEXT = COUNTS + IDS[:13]
 CANDIDATE = IDS[13:]

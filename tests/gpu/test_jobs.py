@@ -11,7 +11,7 @@ from gpu_ranks import sharing_one_gpu, with_embeddings_sharded
 from safetensors.torch import load_file
 
 from benchmarks import gpu as benchmark
-from benchmarks.encoded_logs import encoded_job
+from benchmarks.inputs.encoded_logs import encoded_job
 from clickcross.common import progress
 from clickcross.common.errors import InputError, NeedsAttention
 from clickcross.train.backends import cuda

@@ -7,8 +7,8 @@ import torch
 from rank_work import id_batch, job_on
 from sklearn.metrics import roc_auc_score
 
+from benchmarks.inputs.real_sets import RealSet
 from benchmarks.low_rank import tuned_factorisation
-from benchmarks.real_sets import RealSet
 from clickcross.train.data.fields import Fields
 from clickcross.train.optim.priors import fit_main_effects
 from clickcross.train.search.interactions import interacting_fields

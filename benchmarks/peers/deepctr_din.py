@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.metrics import log_loss, roc_auc_score
 
-from benchmarks.deepctr import skip_version_check
+from benchmarks.peers.deepctr import skip_version_check
 from clickcross import jobs
 from clickcross.jobs.config.schema import Config
 from clickcross.train.data.batch import Batch, Items

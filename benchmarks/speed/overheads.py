@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks import aged_warehouse
-from benchmarks.lines import Line, timed
-from benchmarks.measuring import COMMAND, measure, seconds_of
+from benchmarks.inputs import aged_warehouse
+from benchmarks.speed.lines import Line, timed
+from benchmarks.speed.measuring import COMMAND, measure, seconds_of
 
 TURNS = 3
 AGED_FILES = 20_000
@@ -54,8 +54,8 @@ def age(folder: Path, seed: int) -> Iterator[Line]:
     young = aged_warehouse.write_project(folder / "young", seed)
     _quietly([COMMAND, "run", "-c", young])
     old = Path(shutil.copytree(young.parent, folder / "old", symlinks=True), young.name)
-    measure("aged_warehouse.add_history", old, AGED_FILES)
-    listing = measure("aged_warehouse.listing_seconds", old)
+    measure("inputs.aged_warehouse.add_history", old, AGED_FILES)
+    listing = measure("inputs.aged_warehouse.listing_seconds", old)
     idle = [median(_cpu_seconds(config) for _ in range(TURNS)) for config in (old, young)]
     for config in (old, young):
         shutil.copytree(config.with_name("next"), config.with_name("logs"), dirs_exist_ok=True)

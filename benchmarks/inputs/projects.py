@@ -13,7 +13,7 @@ import pyarrow.csv as csv
 import pyarrow.parquet as pq
 import yaml
 
-from benchmarks.criteo_like import (
+from benchmarks.inputs.criteo_like import (
     BUCKETS,
     CARDINALITIES,
     COUNTS,

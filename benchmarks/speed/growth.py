@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import yaml
 
-from benchmarks.criteo_like import IDS, chunks
-from benchmarks.measuring import measure
-from benchmarks.projects import sections, write_project, write_tables
+from benchmarks.inputs.criteo_like import IDS, chunks
+from benchmarks.inputs.projects import sections, write_project, write_tables
+from benchmarks.speed.measuring import measure
 
 TOP_K = 20_000
 # A large network costs each row the same, and would hide whatever else grows.
@@ -77,7 +77,7 @@ def shapes(folder: Path, rows: int, seed: int) -> Iterator[str]:
 
 def _stages(config: Path, *overrides: str) -> dict[str, tuple[float, int]]:
     try:
-        return measure("ours.stages", config, *overrides)
+        return measure("speed.ours.stages", config, *overrides)
     finally:
         shutil.rmtree(config.parent)
 

@@ -12,12 +12,12 @@ from statistics import mean
 
 import numpy as np
 
-from benchmarks.criteo_like import COUNTS, IDS
-from benchmarks.lines import Line, rated
-from benchmarks.measuring import PEER_ENV, command, measure
+from benchmarks.inputs.criteo_like import COUNTS, IDS
+from benchmarks.speed.lines import Line, rated
+from benchmarks.speed.measuring import PEER_ENV, command, measure
 from clickcross import jobs
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # `make benchmark` sets this environment up.
 FBGEMM_PYTHON = Path(os.environ.get("FBGEMM_PYTHON", ROOT / ".venv/fbgemm/bin/python"))
 FBGEMM_STEPS = 40
@@ -29,10 +29,10 @@ def against_fbgemm(config: Path) -> Iterator[Line]:
     """Yields the lines of the steps and of the whole command. The peer runs before and after ours."""
     if not FBGEMM_PYTHON.exists():
         raise SystemExit(f"{FBGEMM_PYTHON} is missing. Run `make benchmark`, or set FBGEMM_PYTHON.")
-    measure("training_speed.save_batches", config, batches := config.with_name("batches.npz"))
+    measure("speed.training_speed.save_batches", config, batches := config.with_name("batches.npz"))
     for precision, for_steps, for_command in (("fp32", 2.2, None), ("bf16", 2, 1.7)):
         steps, whole = f"`wide_deep` steps, {precision}", f"the whole `train` command, {precision}"
-        if precision == "bf16" and not measure("training_speed.has_native_bf16"):
+        if precision == "bf16" and not measure("speed.training_speed.has_native_bf16"):
             yield Line(steps, "not measured: this CPU has no bf16", "", None, for_steps)
             yield Line(whole, "not measured: this CPU has no bf16", "", None, for_command)
             continue
@@ -52,7 +52,7 @@ def beside_busy_processes(config: Path) -> Iterator[Line]:
 
     def rate(run: int, processes: int) -> float:
         # Another seed, since a model that is already trained would only be loaded.
-        return measure("training_speed.train_beside", config, processes, f"train.seed={run + 1}")
+        return measure("speed.training_speed.train_beside", config, processes, f"train.seed={run + 1}")
 
     before, beside_one, beside_four, after = (rate(*pair) for pair in enumerate([0, 1, 4, 0]))
     alone = mean([before, after])
@@ -62,9 +62,9 @@ def beside_busy_processes(config: Path) -> Iterator[Line]:
 
 def against_the_limit(config: Path, weights: int) -> Line:
     """Returns the line of `dcn_v2`, whose rows are each multiplied by this many weights. The limit is timed twice."""
-    _, before = measure("deepctr.matrix_rates")
-    ours = measure("ours.train", config, "dcn_v2", "train.precision=fp32", "model.rank=full")
-    _, after = measure("deepctr.matrix_rates")
+    _, before = measure("peers.deepctr.matrix_rates")
+    ours = measure("speed.ours.train", config, "dcn_v2", "train.precision=fp32", "model.rank=full")
+    _, after = measure("peers.deepctr.matrix_rates")
     # A forward and a backward pass take six operations for each weight.
     limit = mean([before, after]) / (6 * weights)
     return rated("`dcn_v2`, fp32", ours["rows_per_second"], "oneDNN's limit", limit, 0.75)
@@ -92,7 +92,7 @@ def save_batches(config: Path, path: Path) -> None:
 
 def train_beside(config: Path, processes: int, *overrides: str) -> float:
     """Returns the rows a second of `wide_deep` beside this many busy processes, all on the same cores."""
-    from benchmarks import ours
+    from benchmarks.speed import ours
 
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     with ExitStack() as stack:
@@ -113,7 +113,7 @@ def _busy_process() -> Iterator[None]:
 
 
 def _fbgemm_rate(batches: Path, precision: str) -> float:
-    arguments = [FBGEMM_PYTHON, "-m", "benchmarks.fbgemm", batches, precision]
+    arguments = [FBGEMM_PYTHON, "-m", "benchmarks.peers.fbgemm", batches, precision]
     rate = float(subprocess.check_output(arguments, cwd=ROOT, env=os.environ | PEER_ENV))
     print("fbgemm", precision, "->", rate, file=sys.stderr, flush=True)
     return rate

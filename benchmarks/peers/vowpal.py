@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 import vowpalwabbit
 
-from benchmarks.deepctr import encoded
-from benchmarks.measuring import seconds_of
+from benchmarks.peers.deepctr import encoded
+from benchmarks.speed.measuring import seconds_of
 
 
 def train(name: str, bundle: Path, rows: int) -> float:

@@ -9,10 +9,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import feature_speed, overheads, training_speed
-from benchmarks.lines import Line, rated, timed
-from benchmarks.measuring import COMMAND, command, measure, seconds_of
-from benchmarks.projects import WARM_UP_ROWS, set_aside, with_table_of, write_project
+from benchmarks.inputs.projects import WARM_UP_ROWS, set_aside, with_table_of, write_project
+from benchmarks.speed import feature_speed, overheads, training_speed
+from benchmarks.speed.lines import Line, rated, timed
+from benchmarks.speed.measuring import COMMAND, command, measure, seconds_of
 from clickcross.common.row_order import DRAW_BITS
 from clickcross.serving.bundle import Manifest
 
@@ -41,15 +41,17 @@ class Comparisons:
     def ingest(self) -> Iterator[Line]:
         for suffix in ("parquet", "csv.gz"):
             small, large = (self._project(rows, suffix=suffix) for rows in (WARM_UP_ROWS, self.rows))
-            ours = measure("ours.ingest", small, large)
-            peer = measure("spark_ml.ingest", small.with_name("logs"), large.with_name("logs"), self._out())
+            ours = measure("speed.ours.ingest", small, large)
+            peer = measure(
+                "peers.spark_ml.ingest", small.with_name("logs"), large.with_name("logs"), self._out()
+            )
             yield timed(f"ingest, {suffix}", ours, "Spark", peer, 1.5)
 
     def features(self) -> Iterator[Line]:
         small, large = map(self._project, (WARM_UP_ROWS, self.rows))
-        ours = measure("ours.features", small, large)
+        ours = measure("speed.ours.features", small, large)
         peer = measure(
-            "spark_ml.features",
+            "peers.spark_ml.features",
             *(config.with_name("warehouse") / "events" for config in (small, large)),
             self._out(),
         )
@@ -65,7 +67,7 @@ class Comparisons:
 
     def end_to_end(self) -> Iterator[Line]:
         config = self._project(self.rows)
-        measure("ours.delete_warehouse", config)
+        measure("speed.ours.delete_warehouse", config)
         yield self._against_the_stack("raw logs to `wide_deep`", config, 3)
 
     def next_day(self) -> Iterator[Line]:
@@ -73,7 +75,7 @@ class Comparisons:
         config = self._window_and_a_day
         oldest, *_, newest = sorted(config.with_name("logs").iterdir())
         window = f"--set=train.window={WINDOW_DAYS}d"
-        measure("ours.delete_warehouse", config)
+        measure("speed.ours.delete_warehouse", config)
         with set_aside(newest):
             command("run", "-c", config, window)
         with set_aside(oldest):
@@ -83,7 +85,7 @@ class Comparisons:
         yield line
 
     def fbgemm(self) -> Iterator[Line]:
-        measure("ours.prepare", config := self._project(self.rows))
+        measure("speed.ours.prepare", config := self._project(self.rows))
         _ = self._small  # It compiles the kernels.
         yield from training_speed.against_fbgemm(config)
 
@@ -94,14 +96,14 @@ class Comparisons:
         yield training_speed.against_the_limit(self._small, WEIGHTS["dcn_v2"])
 
     def models(self) -> Iterator[Line]:
-        limit = measure("deepctr.matrix_rates")
+        limit = measure("peers.deepctr.matrix_rates")
         for name, in_fp32, in_bf16 in [
             *((model, 2, 5) for model in ("wide_deep", "deepfm", "dcn", "ipnn")),
             ("dcn_v2", None, 3),
         ]:
             exact = self._trained(name, "train.precision=fp32", "model.rank=full")
             steps = 5 if name == "ipnn" else 12
-            peer = measure("deepctr.train", name, exact["bundle"], False, steps)["rows_per_second"]
+            peer = measure("peers.deepctr.train", name, exact["bundle"], False, steps)["rows_per_second"]
             # A forward and a backward pass take six operations for each weight.
             shares = " and ".join(
                 f"{exact['rows_per_second'] * 6 * WEIGHTS[name] / rate:.0%}" for rate in limit
@@ -109,7 +111,7 @@ class Comparisons:
             note = f", {shares} of the limits"
             yield rated(f"`{name}`, fp32", exact["rows_per_second"], "DeepCTR", peer, in_fp32, note)
             if (fast := self._trained(name, "model.rank=full"))["precision"] == "bf16":
-                cast = measure("deepctr.train", name, exact["bundle"], True, steps)["rows_per_second"]
+                cast = measure("peers.deepctr.train", name, exact["bundle"], True, steps)["rows_per_second"]
                 line = rated(
                     f"`{name}`, bf16",
                     fast["rows_per_second"],
@@ -121,29 +123,33 @@ class Comparisons:
                 yield line._replace(peer=f"{line.peer}; under autocast {cast:,.0f}")
         for name, steps, target in (("fm", 20, 6), ("xdeepfm", 3, 3)):
             ours = self._trained(name, "train.precision=fp32")
-            peer = measure("deepctr.train", name, ours["bundle"], False, steps)["rows_per_second"]
+            peer = measure("peers.deepctr.train", name, ours["bundle"], False, steps)["rows_per_second"]
             yield rated(f"`{name}`, fp32", ours["rows_per_second"], "DeepCTR", peer, target)
 
     def large_tables(self) -> Iterator[Line]:
         for name in ("wide_deep", "deepfm", "dcn", "ipnn"):
-            ours = measure("ours.train", self._with_table_of(10_000_000), name, "train.precision=fp32")
-            peer = measure("deepctr.train", name, ours["bundle"], False, 3)["rows_per_second"]
+            ours = measure("speed.ours.train", self._with_table_of(10_000_000), name, "train.precision=fp32")
+            peer = measure("peers.deepctr.train", name, ours["bundle"], False, 3)["rows_per_second"]
             yield rated(f"`{name}`, 10M embedding rows, fp32", ours["rows_per_second"], "DeepCTR", peer, 12)
             if name == "wide_deep":
-                peer = measure("deepctr.train", name, ours["bundle"], False, 3, False)["rows_per_second"]
+                peer = measure("peers.deepctr.train", name, ours["bundle"], False, 3, False)[
+                    "rows_per_second"
+                ]
                 yield rated("the same", ours["rows_per_second"], "DeepCTR with its L2 off", peer, None)
 
     def linear(self) -> Iterator[Line]:
         # It has kernels of its own to compile.
-        measure("ours.train", self._small, "poly2")
+        measure("speed.ours.train", self._small, "poly2")
         for name, one_in, target in (("lr", 4, 2.5), ("poly2", 16, 2.5), ("ffm", 100, 2)):
             ours = self._trained(name, "train.epochs=4" if name == "lr" else "train.epochs=1")
-            peer = measure("vowpal.train", name, ours["bundle"], self.rows // one_in)
+            peer = measure("peers.vowpal.train", name, ours["bundle"], self.rows // one_in)
             yield rated(f"`{name}`", ours["rows_per_second"], "VW", peer, target)
 
     def stream(self) -> Iterator[Line]:
-        measure("ours.prepare", config := self._project(self.rows))
-        ours, peer = (measure(f"{side}.stream", config, BATCH) for side in ("ours", "petastorm_loaders"))
+        measure("speed.ours.prepare", config := self._project(self.rows))
+        ours, peer = (
+            measure(f"{side}.stream", config, BATCH) for side in ("speed.ours", "peers.petastorm_loaders")
+        )
         yield rated("the shuffled stream", ours, "BatchedDataLoader", peer, 5)
 
     def ranks(self) -> Iterator[Line]:
@@ -153,7 +159,7 @@ class Comparisons:
                 f"train.batch_size={BATCH * workers}",
                 f"train.backend={backend}",
             )
-            result = measure("ours.train_on_one_thread_each", config, workers, *settings)
+            result = measure("speed.ours.train_on_one_thread_each", config, workers, *settings)
             return result["rows_per_second"], Manifest.load(result["bundle"]).outcome.bytes_a_step
 
         alone = train_on(self._models, 1, "torch")[0]
@@ -190,8 +196,8 @@ class Comparisons:
         ours = time.perf_counter() - started
         started = time.perf_counter()
         holdout_from = Manifest.load(Path(result["path"])).split["holdout"] >> DRAW_BITS
-        sizes = measure("spark_ml.features_of_logs", config.with_name("logs"), out := self._out())
-        auc = measure("deepctr.train_from_petastorm", out, sizes, holdout_from)
+        sizes = measure("peers.spark_ml.features_of_logs", config.with_name("logs"), out := self._out())
+        auc = measure("peers.deepctr.train_from_petastorm", out, sizes, holdout_from)
         notes = (
             f", AUC {result['metrics']['auc']:.4f} ({result['mode']}, {result['precision']})",
             f", AUC {auc:.4f}",
@@ -214,16 +220,16 @@ class Comparisons:
     @cached_property
     def _small(self) -> Path:
         """A sixteenth of the rows, for what is slow."""
-        measure("ours.prepare", config := self._project(self.rows // 16))
+        measure("speed.ours.prepare", config := self._project(self.rows // 16))
         return _with_compiled_kernels(config)
 
     def _with_table_of(self, rows: int) -> Path:
         config = write_project(self.folder / f"table-{rows}", self.rows // 4, self.seed, with_table_of(rows))
-        measure("ours.prepare", config)
+        measure("speed.ours.prepare", config)
         return config
 
     def _trained(self, name: str, *overrides: str) -> dict[str, Any]:
-        return measure("ours.train", self._models, name, *overrides)
+        return measure("speed.ours.train", self._models, name, *overrides)
 
     def _out(self) -> Path:
         shutil.rmtree(out := self.folder / "peer", ignore_errors=True)
@@ -232,5 +238,5 @@ class Comparisons:
 
 def _with_compiled_kernels(config: Path) -> Path:
     """Trains a small model, since the first training on a machine compiles the kernels."""
-    measure("ours.train", config, "wide_deep", "model.embedding_dim=4", "model.hidden=[128, 128]")
+    measure("speed.ours.train", config, "wide_deep", "model.embedding_dim=4", "model.hidden=[128, 128]")
     return config

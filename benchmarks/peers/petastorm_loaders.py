@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.measuring import seconds_of
+from benchmarks.speed.measuring import seconds_of
 from clickcross import jobs
 from clickcross.train.data.petastorm_adapter import import_petastorm, open_reader
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from benchmarks.criteo_like import MIN_COUNT, chunks
+from benchmarks.inputs.criteo_like import MIN_COUNT, chunks
 from clickcross.common.columns import FILE, LABEL, ORDER, ROW
 from clickcross.common.row_groups import row_groups
 from clickcross.features.encoding.encoding import Encoding

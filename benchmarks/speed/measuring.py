@@ -19,7 +19,7 @@ import psutil
 
 COMMAND = Path(sys.executable).with_name("clickcross")
 # These peers keep OpenMP's own default, which is the faster on a quiet machine. Importing clickcross would shorten it.
-TORCH_PEERS = ("deepctr", "deepctr_din", "petastorm_loaders")
+TORCH_PEERS = ("peers.deepctr", "peers.deepctr_din", "peers.petastorm_loaders")
 PEER_ENV = {"GOMP_SPINCOUNT": "300000"}
 
 
@@ -32,7 +32,7 @@ def measure(name: str, *arguments: object) -> Any:
 
 
 def _call(name: str, *arguments: object) -> Any:
-    module, function = name.split(".")
+    module, function = name.rsplit(".", 1)
     if module in TORCH_PEERS:
         os.environ.update(PEER_ENV)
     with redirect_stdout(sys.stderr):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from benchmarks.criteo_like import BUCKETS, COUNTS, CROSS_BUCKETS, CROSSES, IDS, MIN_COUNT
+from benchmarks.inputs.criteo_like import BUCKETS, COUNTS, CROSS_BUCKETS, CROSSES, IDS, MIN_COUNT
 
 VOCABULARY_FILE = "vocabulary.parquet"
 

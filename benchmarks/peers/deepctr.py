@@ -12,8 +12,8 @@ import torch
 from deltalake import DeltaTable
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.measuring import seconds_of
-from benchmarks.petastorm_loaders import loader
+from benchmarks.peers.petastorm_loaders import loader
+from benchmarks.speed.measuring import seconds_of
 from clickcross.jobs import Scorer
 
 

@@ -10,7 +10,7 @@ from pyspark.ml.feature import QuantileDiscretizer, StringIndexerModel
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as f
 
-from benchmarks.criteo_like import BUCKETS, COUNTS, CROSS_BUCKETS, CROSSES, IDS, MIN_COUNT
+from benchmarks.inputs.criteo_like import BUCKETS, COUNTS, CROSS_BUCKETS, CROSSES, IDS, MIN_COUNT
 from clickcross.etl.spark.jars import delta_library
 from clickcross.etl.spark.table_sessions import DELTA_SETTINGS
 

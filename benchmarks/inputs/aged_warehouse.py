@@ -7,8 +7,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import yaml
 
-from benchmarks.criteo_like import FIRST_DAY, chunks
-from benchmarks.projects import sections
+from benchmarks.inputs.criteo_like import FIRST_DAY, chunks
+from benchmarks.inputs.projects import sections
 from clickcross import jobs
 from clickcross.etl.ingest.deliveries import Deliveries
 from clickcross.etl.ingest.plan import delivery_of, list_files

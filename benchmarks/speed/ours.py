@@ -7,9 +7,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from benchmarks.criteo_like import IDS
-from benchmarks.measuring import peak_memory, seconds_of
-from benchmarks.projects import set_aside
+from benchmarks.inputs.criteo_like import IDS
+from benchmarks.inputs.projects import set_aside
+from benchmarks.speed.measuring import peak_memory, seconds_of
 from clickcross import jobs
 from clickcross.features.encoding.encoding import Encoding
 

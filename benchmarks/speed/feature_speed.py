@@ -10,11 +10,11 @@ from pathlib import Path
 
 import polars as pl
 
-from benchmarks.criteo_like import IDS
-from benchmarks.lines import Line, timed
-from benchmarks.measuring import measure, seconds_of
-from benchmarks.polars_script import VOCABULARY_FILE
-from benchmarks.projects import set_aside
+from benchmarks.inputs.criteo_like import IDS
+from benchmarks.inputs.projects import set_aside
+from benchmarks.peers.polars_script import VOCABULARY_FILE
+from benchmarks.speed.lines import Line, timed
+from benchmarks.speed.measuring import measure, seconds_of
 from clickcross.features.encoding.encoding import Encoding
 
 # Each side's best turn counts.
@@ -26,10 +26,10 @@ def from_logs(warm_up: Path, config: Path) -> Iterator[Line]:
     """Yields the lines for the project's whole window: in a warm JVM, and in a new process from the raw logs."""
     warm, cold, peer = [], [], []
     for _ in range(TURNS):
-        built = measure("ours.features", warm_up, config)
+        built = measure("speed.ours.features", warm_up, config)
         warm.append(built["seconds"] - built["stages"]["cross_stats"])
         peer.append(sum(_run_peer(config, built["encoding"]).values()))
-        measure("ours.delete_warehouse", config)
+        measure("speed.ours.delete_warehouse", config)
         cold.append(
             seconds_of(partial(subprocess.run, [sys.executable, "-c", FROM_LOGS, config], check=True))
         )
@@ -40,7 +40,7 @@ def from_logs(warm_up: Path, config: Path) -> Iterator[Line]:
 def next_day(config: Path, window_days: int) -> Line:
     """Returns the line for the last of the project's days, which comes when the window is full."""
     oldest, *_, newest = sorted(config.with_name("logs").iterdir())
-    built = measure("ours.next_day", config, newest, f"train.window={window_days}d")
+    built = measure("speed.ours.next_day", config, newest, f"train.window={window_days}d")
     with set_aside(oldest):
         peer = _run_peer(config, built["encoding"])
     return timed(
@@ -56,7 +56,7 @@ def next_day(config: Path, window_days: int) -> Line:
 def _run_peer(config: Path, encoding: Path) -> dict[str, float]:
     """Returns the seconds of the script's steps, without its start-up. It must keep the values of this encoding."""
     out = config.with_name("polars")
-    arguments = [sys.executable, "-m", "benchmarks.polars_script", config.with_name("logs"), out]
+    arguments = [sys.executable, "-m", "benchmarks.peers.polars_script", config.with_name("logs"), out]
     seconds = json.loads(subprocess.check_output(arguments))
     print("polars_script", config.parent, "->", seconds, file=sys.stderr, flush=True)
     theirs = pl.read_parquet(out / VOCABULARY_FILE)

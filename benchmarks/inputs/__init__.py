@@ -1,0 +1,1 @@
+"""The logs and projects that the benchmarks run on."""

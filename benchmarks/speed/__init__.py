@@ -1,0 +1,1 @@
+"""Our side of the speed comparisons, and how both sides are timed."""
