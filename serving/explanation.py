@@ -12,9 +12,9 @@ import torch
 
 from clickcross.train.backends.base import plain_lookup
 from clickcross.train.data.batch import Features, Items
-from clickcross.train.nn.embedding import Embedded
 from clickcross.train.nn.network import Network
-from clickcross.train.nn.pair_weights import PairWeights
+from clickcross.train.nn.tables.embedding import Embedded
+from clickcross.train.nn.tables.pair_weights import PairWeights
 
 # The nodes of the Gauss-Legendre rule. It is exact for polynomials, such as an FM.
 STEPS = 24

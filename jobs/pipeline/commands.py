@@ -22,7 +22,7 @@ from clickcross.jobs.pipeline.plan import RunOptions, RunPlan, plan_run
 from clickcross.jobs.pipeline.results import FeaturesResult, IngestResult, RunResult
 from clickcross.jobs.pipeline.state import read_state
 from clickcross.train.distributed.rank_env import external_rank
-from clickcross.train.nn.memory import rank_bytes, require_room
+from clickcross.train.nn.tables.memory import rank_bytes, require_room
 from clickcross.train.settings import require_backend
 
 if TYPE_CHECKING:

@@ -27,8 +27,8 @@ from clickcross.train.distributed.local_launch import LocalLaunch
 from clickcross.train.engine.job import TrainJob
 from clickcross.train.engine.outcome import Outcome
 from clickcross.train.engine.warm_start import WarmStart
-from clickcross.train.nn.memory import require_room
 from clickcross.train.nn.network import bytes_by_field
+from clickcross.train.nn.tables.memory import require_room
 
 
 class TrainedWeights(NamedTuple):

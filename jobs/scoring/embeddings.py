@@ -14,7 +14,7 @@ from clickcross.jobs.config.schema import ConfigLike
 from clickcross.jobs.scoring.outputs import FILE_SUFFIXES, file_writer_for, is_delimited
 from clickcross.jobs.scoring.rows import find_bundle
 from clickcross.serving.scorer import Scorer
-from clickcross.train.nn.embedding import EmbeddingTable
+from clickcross.train.nn.tables.embedding import EmbeddingTable
 
 # The file is written in batches of about this many numbers.
 BATCH_NUMBERS = 1 << 20

@@ -11,8 +11,8 @@ from clickcross.train.data.fields import Fields
 from clickcross.train.distributed.collectives import ProcessGroup
 from clickcross.train.engine.label_losses import conditional_rows, row_weights, stacked_labels
 from clickcross.train.evaluation.metrics import Metrics, StreamingMetrics
-from clickcross.train.nn.embedding import Embedded
 from clickcross.train.nn.network import Network
+from clickcross.train.nn.tables.embedding import Embedded
 from clickcross.train.optim.priors import fit_main_effects
 
 # A head's logit is scaled by n / (n + this), where n is the sample's rows of the label's rarer outcome.

@@ -25,7 +25,7 @@ from clickcross.train.engine.label_statistics import (
 from clickcross.train.engine.vector_priors import set_vector_priors
 from clickcross.train.evaluation.metrics import Metrics, StreamingMetrics
 from clickcross.train.nn.network import Network
-from clickcross.train.nn.pair_weights import PairWeights
+from clickcross.train.nn.tables.pair_weights import PairWeights
 from clickcross.train.optim.dense_adam import AdamWithEma
 from clickcross.train.optim.priors import (
     MAX_BESIDE_COUNTS,

@@ -6,7 +6,7 @@ from math import sqrt
 import torch
 
 from clickcross.train.nn.network import Network
-from clickcross.train.nn.projection import ProjectingTable
+from clickcross.train.nn.tables.projection import ProjectingTable
 from clickcross.train.optim.sparse_adagrad import RowAdagrad
 
 # Every row of the logs trains a matrix, so it needs none of the caution that suits the embeddings of rare ids.

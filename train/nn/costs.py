@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from clickcross.train.data.batch import Features
 from clickcross.train.nn.network import Network
-from clickcross.train.nn.pair_weights import PairWeights
+from clickcross.train.nn.tables.pair_weights import PairWeights
 
 
 def count_parameters(network: Network) -> int:

@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 
 from clickcross.common.labels import CLICK
 from clickcross.train.data.fields import Fields
-from clickcross.train.nn.embedding import Embedded, EmbeddingTable
+from clickcross.train.nn.tables.embedding import Embedded, EmbeddingTable
 
 
 class FurtherLabels(nn.Module):

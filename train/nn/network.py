@@ -18,15 +18,15 @@ from clickcross.train.distributed.sharding import WHOLE, Shard
 from clickcross.train.layers import freeze_layers
 from clickcross.train.nn.attention import SequenceAttention, attended_lists
 from clickcross.train.nn.dense_inputs import DenseInputs, packed_fields
-from clickcross.train.nn.embedding import Embedded, EmbeddingTable
 from clickcross.train.nn.ensemble import Ensemble, call_model
 from clickcross.train.nn.heads import ModelWithHeads
 from clickcross.train.nn.labels import FurtherLabels
-from clickcross.train.nn.memory import rank_bytes, table_bytes
 from clickcross.train.nn.model_loader import build_model, model_class, model_options
-from clickcross.train.nn.pair_weights import PairWeights
-from clickcross.train.nn.projection import build_table
-from clickcross.train.nn.vector_inputs import VectorInputs
+from clickcross.train.nn.tables.embedding import Embedded, EmbeddingTable
+from clickcross.train.nn.tables.memory import rank_bytes, table_bytes
+from clickcross.train.nn.tables.pair_weights import PairWeights
+from clickcross.train.nn.tables.projection import build_table
+from clickcross.train.nn.tables.vector_inputs import VectorInputs
 from clickcross.train.settings import ModelSettings
 
 

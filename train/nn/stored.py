@@ -7,8 +7,8 @@ import torch
 
 from clickcross.common.errors import InputError
 from clickcross.train.data.fields import Fields
-from clickcross.train.nn.allocation import table_memory, unallocated_tables
 from clickcross.train.nn.network import Network
+from clickcross.train.nn.tables.allocation import table_memory, unallocated_tables
 from clickcross.train.settings import ModelSettings
 from clickcross.train.tensor_files import is_large, map_tensors
 

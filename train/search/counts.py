@@ -15,7 +15,7 @@ import pyarrow as pa
 import torch
 
 from clickcross.features.kinds.reader import PastCounts
-from clickcross.train.backends.cpu.search_kernels import counting_gain, counts_by_block, cross_cells
+from clickcross.train.backends.cpu.kernels.search import counting_gain, counts_by_block, cross_cells
 from clickcross.train.optim.logistic_fit import FieldTerm, LogisticFit, penalized_hessian
 from clickcross.train.search.crosses import MIN_GAIN, Names, SearchRows, Winner, map_candidates
 

@@ -19,8 +19,8 @@ from clickcross.common import progress
 from clickcross.features import ragged
 from clickcross.features.encoding.definitions import MAX_CROSS_WIDTH
 from clickcross.features.ragged import Bag
+from clickcross.train.backends.cpu.kernels.search import cross_cells, disagreement_rate, held_out_gain
 from clickcross.train.backends.cpu.memory import keep_freed_memory
-from clickcross.train.backends.cpu.search_kernels import cross_cells, disagreement_rate, held_out_gain
 from clickcross.train.data.batch import Items
 from clickcross.train.optim.logistic_fit import FieldTerm, LogisticFit
 

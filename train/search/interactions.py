@@ -10,7 +10,7 @@ from itertools import combinations
 import numpy as np
 
 from clickcross.features.encoding.cross_hash import Tokens, crossed
-from clickcross.train.backends.cpu.search_kernels import rank_one_gain
+from clickcross.train.backends.cpu.kernels.search import rank_one_gain
 from clickcross.train.optim.logistic_fit import LogisticFit
 from clickcross.train.search.crosses import Names, determines, map_candidates
 

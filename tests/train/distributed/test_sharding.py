@@ -8,8 +8,8 @@ from clickcross.train.backends import CPU
 from clickcross.train.backends.base import DeviceBackend
 from clickcross.train.data.fields import Fields
 from clickcross.train.distributed.sharding import WHOLE, Shard
-from clickcross.train.nn import allocation, memory
 from clickcross.train.nn.network import Network, bytes_by_field
+from clickcross.train.nn.tables import allocation, memory
 from clickcross.train.settings import ModelSettings, TrainSettings
 
 FIELDS = Fields({"user": 100_000, "slot": 3})

@@ -17,7 +17,7 @@ from clickcross.etl.spark.session import session
 from clickcross.jobs import InputError, Scorer
 from clickcross.train.engine import job
 from clickcross.train.models import NAMES
-from clickcross.train.nn import memory
+from clickcross.train.nn.tables import memory
 
 pytestmark = pytest.mark.slow
 

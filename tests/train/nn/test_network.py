@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from clickcross.common.errors import InputError
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
-from clickcross.train.nn.embedding import EmbeddingTable
-from clickcross.train.nn.memory import table_bytes
 from clickcross.train.nn.network import Network, bytes_by_field
-from clickcross.train.nn.pair_weights import PairWeights
+from clickcross.train.nn.tables.embedding import EmbeddingTable
+from clickcross.train.nn.tables.memory import table_bytes
+from clickcross.train.nn.tables.pair_weights import PairWeights
 from clickcross.train.settings import ModelSettings
 
 SHARING = Fields({"seen": 5, "slot": 2, "item": 5}, {"seen": "bag"}, shared={"seen": "item"})

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from clickcross.train.backends.cpu.search_kernels import counts_by_block
+from clickcross.train.backends.cpu.kernels.search import counts_by_block
 from clickcross.train.search.counts import Blocks, CountSearch
 from clickcross.train.search.crosses import SearchRows
 

@@ -51,7 +51,7 @@ class CpuBackend(DeviceBackend):
     def pair_buckets(self, hashes: torch.Tensor, pairs: torch.Tensor, buckets: int) -> torch.Tensor:
         if not has_numba() or torch.compiler.is_compiling():
             return super().pair_buckets(hashes, pairs, buckets)
-        from clickcross.train.backends.cpu.embedding_kernels import pair_buckets
+        from clickcross.train.backends.cpu.kernels.embedding import pair_buckets
 
         return torch.from_numpy(pair_buckets(hashes.numpy(), pairs.numpy(), buckets))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from clickcross.train.backends.cpu import embedding_kernels as kernels
+from clickcross.train.backends.cpu.kernels import embedding as kernels
 from clickcross.train.backends.cpu.memory import aligned_zeros
 from clickcross.train.backends.cpu.threads import threaded
 from clickcross.train.optim.sparse_adagrad import INITIAL_SQUARES, AdagradSettings, RowAdagrad

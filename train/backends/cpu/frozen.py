@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from clickcross.train.backends.cpu import inference_kernels as kernels
+from clickcross.train.backends.cpu.kernels import inference as kernels
 from clickcross.train.backends.cpu.memory import LINE_FLOATS, aligned_zeros
 from clickcross.train.backends.cpu.threads import threaded
 from clickcross.train.data.batch import Features

@@ -15,9 +15,9 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 
 from clickcross.train.backends.cpu import onednn
-from clickcross.train.backends.cpu import sparse_kernels as kernels
-from clickcross.train.backends.cpu.simd import HAS_AVX2, LANES
-from clickcross.train.backends.cpu.sparse_kernels import CHUNK, MAX_PANEL_WIDTH, PANEL_WIDTHS, Sparse
+from clickcross.train.backends.cpu.kernels import sparse as kernels
+from clickcross.train.backends.cpu.kernels.simd import HAS_AVX2, LANES
+from clickcross.train.backends.cpu.kernels.sparse import CHUNK, MAX_PANEL_WIDTH, PANEL_WIDTHS, Sparse
 from clickcross.train.backends.cpu.threads import threaded
 
 # With a larger share of nonzeros, as its first rows show, an input goes faster through oneDNN.

@@ -14,8 +14,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from clickcross.common.prefetch import prefetch
-from clickcross.train.backends.cpu.embedding_kernels import inner, kernel
-from clickcross.train.backends.cpu.simd import LANES, broadcast, multiply_add
+from clickcross.train.backends.cpu.kernels.embedding import inner, kernel
+from clickcross.train.backends.cpu.kernels.simd import LANES, broadcast, multiply_add
 
 # A tile's sums fill twelve vector registers.
 TILE_ROWS = 6

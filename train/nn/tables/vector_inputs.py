@@ -9,7 +9,7 @@ from torch import nn
 from clickcross.train.data.batch import Features
 from clickcross.train.data.fields import Fields
 from clickcross.train.data.standardize import moments_of, standardized
-from clickcross.train.nn.allocation import table_memory
+from clickcross.train.nn.tables.allocation import table_memory
 
 
 class VectorScale(nn.Module):

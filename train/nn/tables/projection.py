@@ -14,8 +14,8 @@ from clickcross.train.backends import backend_for
 from clickcross.train.data.batch import Features
 from clickcross.train.data.fields import Fields
 from clickcross.train.distributed.sharding import WHOLE, Shard
-from clickcross.train.nn.embedding import Embedded, EmbeddingTable
-from clickcross.train.nn.vector_inputs import PretrainedVectors, VectorInputs
+from clickcross.train.nn.tables.embedding import Embedded, EmbeddingTable
+from clickcross.train.nn.tables.vector_inputs import PretrainedVectors, VectorInputs
 from clickcross.train.tensor_files import scratch_copy
 
 # Pretrained vectors are projected in parts of this many numbers.

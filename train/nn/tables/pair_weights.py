@@ -11,7 +11,7 @@ from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
 from clickcross.train.distributed.sharding import WHOLE, Shard
 from clickcross.train.layers import Jagged
-from clickcross.train.nn.embedding import EmbeddingTable
+from clickcross.train.nn.tables.embedding import EmbeddingTable
 
 
 class PairWeights(EmbeddingTable):

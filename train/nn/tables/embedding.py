@@ -12,7 +12,7 @@ from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.fields import Fields
 from clickcross.train.distributed.sharding import WHOLE, Shard
 from clickcross.train.layers import Jagged
-from clickcross.train.nn.allocation import table_memory
+from clickcross.train.nn.tables.allocation import table_memory
 
 # A table's pooled fields [rows, fields, dim], and its unpooled ones.
 Embedded = tuple[torch.Tensor, dict[str, Jagged]]

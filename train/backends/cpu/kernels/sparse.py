@@ -15,9 +15,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from clickcross.common.prefetch import prefetch
-from clickcross.train.backends.cpu.embedding_kernels import inner, kernel
+from clickcross.train.backends.cpu.kernels.embedding import inner, kernel
+from clickcross.train.backends.cpu.kernels.simd import LANES, broadcast, multiply_add
 from clickcross.train.backends.cpu.memory import LINE_FLOATS
-from clickcross.train.backends.cpu.simd import LANES, broadcast, multiply_add
 
 # A panel's possible widths. A row's sums stay in registers, and fewer than eight would wait for one another.
 PANEL_WIDTHS = tuple(range(8 * LANES, 14 * LANES, LANES))

@@ -1,0 +1,1 @@
+"""The embedding tables, and the memory that they take."""
