@@ -1,7 +1,8 @@
 """Reading and writing Parquet files, on a local disk or on S3."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import pyarrow.parquet as pq
 
 from clickcross.common.errors import reading_stored
 from clickcross.common.paths import is_remote, writing
+
+FOOTERS_AT_ONCE = 16
 
 
 def opened(path: Path) -> pa.NativeFile:
@@ -42,6 +45,19 @@ def read_footer(path: Path) -> pq.FileMetaData:
     """Returns a Parquet file's metadata."""
     with parquet_file(path) as file:
         return file.metadata
+
+
+def map_footers[T](function: Callable[[Path, pq.FileMetaData], T], paths: Iterable[Path]) -> list[T]:
+    """Returns `function` of each file and its metadata. Raises `DamagedFile` if one is missing or unreadable."""
+
+    def read(path: Path) -> T:
+        with reading_stored(path):
+            footer = read_footer(path)
+        return function(path, footer)
+
+    # On S3, reading a footer is mostly waiting.
+    with ThreadPoolExecutor(FOOTERS_AT_ONCE) as threads:
+        return list(threads.map(read, paths))
 
 
 def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:

@@ -1,8 +1,8 @@
 """Parquet row groups, the units of work of Spark tasks and training ranks."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from itertools import chain
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple
@@ -13,10 +13,8 @@ import pyarrow.parquet as pq
 from clickcross.common.batching import batches_of
 from clickcross.common.columns import FILE, ORDER, ROW, name_key
 from clickcross.common.errors import reading_stored
-from clickcross.common.parquet import parquet_file, read_footer, single_array
+from clickcross.common.parquet import map_footers, parquet_file, read_footer, single_array
 from clickcross.common.row_order import ALL_ORDERS
-
-FOOTERS_AT_ONCE = 16
 
 
 class RowGroup(NamedTuple):
@@ -70,9 +68,7 @@ def _footer(path: Path) -> tuple[pq.FileMetaData, dict[str, str], set[str]]:
 
 def row_groups(paths: Iterable[Path]) -> list[RowGroup]:
     """Returns the files' row groups in the order of their source rows, whatever the files are named."""
-    # On S3, reading a footer is mostly waiting.
-    with ThreadPoolExecutor(FOOTERS_AT_ONCE) as threads:
-        keyed = [pair for pairs in threads.map(_groups_with_sort_keys, paths) for pair in pairs]
+    keyed = chain(*map_footers(_groups_with_sort_keys, paths))
     return [group for _, group in sorted(keyed, key=lambda pair: pair[0])]
 
 
@@ -82,9 +78,9 @@ def even_runs(groups: Sequence[RowGroup], max_rows: int) -> list[list[RowGroup]]
     return list(batches_of(groups, lambda group: group.rows, rows / ceil(rows / max_rows) if rows else 1))
 
 
-def _groups_with_sort_keys(path: Path) -> list[tuple[tuple[str, str, int], RowGroup]]:
-    with reading_stored(path):
-        metadata = read_footer(path)
+def _groups_with_sort_keys(
+    path: Path, metadata: pq.FileMetaData
+) -> list[tuple[tuple[str, str, int], RowGroup]]:
     keyed = []
     leaves = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
     for position in range(metadata.num_row_groups):

@@ -142,7 +142,7 @@ def _write_fragment_keys(
 ) -> FileStats:
     stats = FileStats(name=fragment.name)
     with key_writer(folder, stats) as writer:
-        for batch, metadata in fragment.events(source, fragment.reject_counter(source)):
+        for batch, metadata in fragment.events(source):
             if numbers_by_value:
                 batch = pa.record_batch(list(map(normalize_numbers, batch.columns)), batch.schema.names)
             keys = event_keys(source, fragment.name, batch, value_hashes(batch), metadata)

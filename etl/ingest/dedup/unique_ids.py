@@ -79,7 +79,7 @@ def _write_ids(source: Source, path: Path, fragment: Fragment) -> _IdFile:
     column = fragment.log.require(str(source.unique))
     rows_by_day = Counter[date]()
     with parquet_writer(path, ID_SCHEMA) as writer:
-        for batch, metadata in fragment.events(source, fragment.reject_counter(source)):
+        for batch, metadata in fragment.events(source):
             ids = pa.table([metadata[DAY], canonical_ids(batch[column]), metadata[ROW]], schema=ID_SCHEMA)
             writer.write_table(ids)
             rows_by_day.update({row["values"]: row["counts"] for row in pc.value_counts(ids[DAY]).tolist()})

@@ -83,6 +83,11 @@ class EventParser:
         self._parse_labels = LabelReader(f"column {self._label!r} of {log.where}", source.positive)
         self.time_format = source.time_format
 
+    @property
+    def label_spellings(self) -> set[str]:
+        """How the labels of the rows so far are spelled."""
+        return self._parse_labels.spellings
+
     def events(
         self, reject: RejectCounter, part: FilePart | None = None, encoded: bool = False
     ) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:

@@ -34,11 +34,13 @@ class Fragment(NamedTuple):
         """Returns a new counter of its bad rows."""
         return RejectCounter(self.log.where, source, on_reject, self.part)
 
-    def events(
-        self, source: Source, reject: RejectCounter, encoded: bool = False
-    ) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:
-        """Yields batches of its good rows, as `EventParser.events` does."""
-        return EventParser(self.log, source, self.name, self.day).events(reject, self.part, encoded)
+    def parser(self, source: Source) -> EventParser:
+        """Returns a new parser of its file."""
+        return EventParser(self.log, source, self.name, self.day)
+
+    def events(self, source: Source) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:
+        """Yields batches of its good rows, as `EventParser.events` does, and keeps no record of the bad ones."""
+        return self.parser(source).events(self.reject_counter(source), self.part)
 
 
 def stored_fragment(rows: StoredRows, delivery: Delivery) -> Fragment:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -18,6 +17,7 @@ from clickcross.etl.ingest.log_config import LogConfig
 from clickcross.etl.spark.tasks import run_tasks
 from clickcross.etl.storage.table import DataFile
 from clickcross.etl.storage.warehouse import Warehouse
+from clickcross.features.parsing.labels import require_one_negative
 from clickcross.features.parsing.values import text_type
 from clickcross.features.source import Source
 
@@ -76,12 +76,18 @@ def stage_events(
 def _file_stats(outputs: Sequence[FragmentOutput], source: Source) -> FileStats | CorruptFile:
     """Sums up the fragments of one file. Its first fault ends it, as it would end a read of the whole file."""
     stats = FileStats(name=outputs[0].stats.name)
+    spellings = set[str]()
     for output in outputs:
         stats.add(output.stats)
-        if output.corrupt:
-            return output.corrupt._replace(days=stats.main_days)
-    counts = [output.rejects for output in outputs]
-    corrupt = catch_corrupt_file(stats.name, partial(require_few_rejects, counts, source))
+        if isinstance(output.outcome, CorruptFile):
+            return output.outcome._replace(days=stats.main_days)
+        spellings |= output.outcome
+
+    def check_as_a_whole() -> None:
+        require_one_negative(spellings, f"column {source.label!r} of {outputs[0].rejects.where}")
+        require_few_rejects((output.rejects for output in outputs), source)
+
+    corrupt = catch_corrupt_file(stats.name, check_as_a_whole)
     return corrupt._replace(days=stats.main_days) if corrupt else stats
 
 

@@ -1,6 +1,6 @@
 """The Spark task of ingest: it reads fragments of log files, and writes their rows as data files of `events`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date
@@ -41,7 +41,8 @@ class FragmentOutput(NamedTuple):
 
     stats: FileStats
     rejects: RejectCount
-    corrupt: CorruptFile | None
+    # How its labels are spelled, or why it could not be read to its end.
+    outcome: set[str] | CorruptFile
 
 
 class TaskOutput(NamedTuple):
@@ -72,28 +73,38 @@ class IngestTask:
                 stats = FileStats(name=fragment.name)
                 reject_writer = RejectWriter(self.rejects, stats, self.forgotten)
                 reject = fragment.reject_counter(self.source, reject_writer)
-                corrupt = catch_corrupt_file(
+                outcome = catch_corrupt_file(
                     fragment.name, partial(self._write, fragment, stats, reject, writer)
                 )
-                if not corrupt:
+                if not isinstance(outcome, CorruptFile):
                     reject_writer.flush()
-                results.append(FragmentOutput(stats, reject.count, corrupt))
+                results.append(FragmentOutput(stats, reject.count, outcome))
         return TaskOutput(results, writer.files)
 
-    def _write(self, fragment: Fragment, stats: FileStats, reject: RejectCounter, writer: DayWriter) -> None:
+    def _write(
+        self, fragment: Fragment, stats: FileStats, reject: RejectCounter, writer: DayWriter
+    ) -> set[str]:
+        """Returns how the fragment's labels are spelled."""
+        parser = fragment.parser(self.source)
+        events = parser.events(reject, fragment.part, encoded=True)
         # The SQL step keys the rows before its query, and stored rows have their keys already.
         has_keys = self.source.sql or isinstance(fragment.log, StoredRows)
         with nullcontext() if has_keys else key_writer(self.key_folder, stats) as keys:
-            for batch in prefetched(self._read(fragment, stats, reject, keys)):
+            for batch in prefetched(self._read(fragment, events, stats, keys)):
                 writer.write(batch)
+        return parser.label_spellings
 
     def _read(
-        self, fragment: Fragment, stats: FileStats, reject: RejectCounter, keys: KeyWriter | None
+        self,
+        fragment: Fragment,
+        events: Iterable[tuple[pa.RecordBatch, pa.RecordBatch]],
+        stats: FileStats,
+        keys: KeyWriter | None,
     ) -> Iterator[pa.RecordBatch]:
         """Yields the fragment's rows as `events` stores them, and accounts for every row in `stats`."""
         schema = events_schema(self.columns)
         duplicates = RowNumbers(fragment.duplicate_lists, ROW)
-        for batch, metadata in fragment.events(self.source, reject, encoded=True):
+        for batch, metadata in events:
             row_numbers = metadata[ROW].to_numpy()
             digests, content = self._digest(fragment, batch, metadata, keys)
             kept = self._rows_to_keep(batch, metadata, duplicates.contains(row_numbers), stats)

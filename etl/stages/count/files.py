@@ -6,7 +6,6 @@ So a task can merge one range of many files, without reading the rest.
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain, groupby
 from math import ceil
@@ -20,13 +19,7 @@ import pyarrow.parquet as pq
 from clickcross.common.dictionaries import ENCODED, repeated
 from clickcross.common.errors import reading_stored
 from clickcross.common.hashing import hash_texts
-from clickcross.common.parquet import (
-    parquet_file,
-    parquet_writer,
-    read_footer,
-    single_array,
-)
-from clickcross.common.row_groups import FOOTERS_AT_ONCE
+from clickcross.common.parquet import map_footers, parquet_file, parquet_writer, single_array
 from clickcross.features.parsing.values import flags_of
 from clickcross.features.stats.counts import COUNT_SCHEMA
 from clickcross.features.stats.day_health import ColumnSummary
@@ -148,16 +141,15 @@ def count_writer(path: Path, group_rows: int | None = None) -> Iterator[CountWri
 
 def read_summaries(paths: Iterable[Path]) -> dict[str, ColumnSummary]:
     """Returns the summaries in these files' footers, by the text of their keys."""
-    footers = (json.loads(footer.metadata[SUMMARIES]) for _, footer in _footers(paths))
+    footers = map_footers(lambda _, footer: json.loads(footer.metadata[SUMMARIES]), paths)
     return {key: ColumnSummary(*summary) for footer in footers for key, summary in footer.items()}
 
 
 def count_groups(paths: Iterable[Path]) -> dict[CountKey, list[CountGroup]]:
     """Returns the files' row groups by key, and an empty list for any other key."""
     groups = defaultdict[CountKey, list[CountGroup]](list)
-    for path, footer in _footers(paths):
-        for key, group in _groups_in(path, footer):
-            groups[key].append(group)
+    for key, group in chain(*map_footers(_groups_in, paths)):
+        groups[key].append(group)
     return groups
 
 
@@ -216,9 +208,3 @@ def _prefixes(counts: pa.Table) -> np.ndarray:
     values = single_array(counts["value"])
     prefixes = (hash_texts(values) >> np.uint64(64 - PREFIX_BITS)).astype(np.int32)
     return prefixes * flags_of(values.is_valid()) if values.null_count else prefixes
-
-
-def _footers(paths: Iterable[Path]) -> list[tuple[Path, pq.FileMetaData]]:
-    # On S3, reading a footer is mostly waiting.
-    with ThreadPoolExecutor(FOOTERS_AT_ONCE) as threads:
-        return list(threads.map(lambda path: (path, read_footer(path)), paths))

@@ -142,3 +142,12 @@ def test_a_faulty_file_fails_as_it_does_whole(project, without_jvm, monkeypatch,
     cut_into(monkeypatch, len(content) // 5)
     with pytest.raises(InputError, match=message):
         jobs.ingest(project.config)
+
+
+def test_labels_of_zero_in_one_part_and_minus_one_in_another_are_refused(project, without_jvm, monkeypatch):
+    labels = [1] * 150 + [0] * 50 + [1] * 300 + [-1] * 100
+    content = logs_of(0, 600).with_columns(pl.Series(CONFIG["source"]["label"], labels)).write_csv()
+    (project.folder / f"logs/{day(0)}.csv").write_text(content)
+    cut_into(monkeypatch, len(content) // 5)
+    with pytest.raises(InputError, match="both -1 and 0"):
+        jobs.ingest(project.config)
