@@ -133,6 +133,8 @@ class ProjectingTable(EmbeddingTable):
     ) -> torch.Tensor:
         """Returns the rows that were looked up, with the embeddings of pretrained ids in place of their own rows."""
         scalars, *bags = self._split(own, features)
+        # torch 2.11's compiler takes a starred target for a tuple.
+        bags = list(bags)
         changed = scalars.clone()
         for index, name in enumerate(self._looked_up_names):
             if (owner := self.owners[name]) not in self._files:
