@@ -1,8 +1,9 @@
 """A trained network in torch, with the encoding that feeds it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +17,17 @@ from clickcross.features.ragged import Bag
 from clickcross.train.data.batch import Features, Items
 from clickcross.train.data.collate import collate
 from clickcross.train.data.fields import Fields
-from clickcross.train.nn.device_network import DeviceNetwork, scoring_device
+from clickcross.train.nn.device_network import DeviceNetwork, Forward, scoring_device
 from clickcross.train.nn.stored import load_network
 from clickcross.train.settings import ModelSettings
+
+
+class _CpuNetwork(NamedTuple):
+    """A frozen network, with the members of `DeviceNetwork` that score."""
+
+    logits: Forward
+    label_logits: Forward
+    batch_rows: int
 
 
 class Predictor:
@@ -31,9 +40,11 @@ class Predictor:
         self.fields = Fields.of(encoding)
         self._model = model
         self.network = load_network(self.fields, model, weights, snapshot)
-        self._frozen = self.network.frozen()
-        self._frozen_labels = self.network.frozen_labels(self._frozen)
-        self._batch_rows = min(FORWARD_ROWS, self.network.model.micro_batch_rows)
+        frozen = self.network.frozen()
+        batch_rows = min(FORWARD_ROWS, self.network.model.micro_batch_rows)
+        self._active: _CpuNetwork | DeviceNetwork = _CpuNetwork(
+            frozen, self.network.frozen_labels(frozen), batch_rows
+        )
 
     @contextmanager
     def on_device(self, requested: str) -> Iterator[None]:
@@ -41,25 +52,21 @@ class Predictor:
         if (device := scoring_device(requested, self.network)) is None:
             yield
             return
-        on_cpu = self._frozen, self._frozen_labels, self._batch_rows
-        with closing(
-            DeviceNetwork(self.network, self.fields, self._model, device, self._frozen_labels)
-        ) as copy:
-            self._frozen = copy.logits
-            self._frozen_labels = copy.label_logits
-            self._batch_rows = copy.batch_rows
-            try:
+        on_cpu = self._active
+        self._active = DeviceNetwork(self.network, self.fields, self._model, device, on_cpu.label_logits)
+        try:
+            with closing(self._active):
                 yield
-            finally:
-                self._frozen, self._frozen_labels, self._batch_rows = on_cpu
+        finally:
+            self._active = on_cpu
 
     def logits(self, raw: RawRows) -> torch.Tensor:
         """Returns each raw row's logit."""
-        return torch.from_numpy(_forward(self._frozen, self.batches(raw)))
+        return torch.from_numpy(_forward(self._active.logits, self.batches(raw)))
 
     def label_logits(self, raw: RawRows) -> torch.Tensor:
         """Returns the logits [rows, labels] of raw rows, the click first."""
-        return torch.from_numpy(_forward(self._frozen_labels, self.batches(raw)))
+        return torch.from_numpy(_forward(self._active.label_logits, self.batches(raw)))
 
     def batches(self, raw: RawRows) -> Iterator[Features]:
         """Encodes the rows, and yields them in batches for the network."""
@@ -68,7 +75,7 @@ class Predictor:
 
     def batches_of(self, encoded: Encoded) -> Iterator[Features]:
         """Yields encoded rows in batches for the network."""
-        for ids, numbers, bags, vectors in network_inputs(encoded, self._batch_rows):
+        for ids, numbers, bags, vectors in network_inputs(encoded, self._active.batch_rows):
             yield Features(
                 self.fields.layout,
                 torch.from_numpy(ids),
@@ -81,17 +88,17 @@ class Predictor:
         """Returns the logits of rows that are given as encoded fields."""
         first = next(iter(fields.values()))
         rows = len(first.offsets) - 1 if isinstance(first, Bag) else len(first)
-        edges = [*range(0, max(rows, 1), self._batch_rows), rows]
+        edges = [*range(0, max(rows, 1), self._active.batch_rows), rows]
         batches = collate(self.fields.layout, [list(fields.values())], edges)
-        return torch.from_numpy(_forward(self._frozen, batches))
+        return torch.from_numpy(_forward(self._active.logits, batches))
 
     def predict(self, encoded: Encoded) -> np.ndarray:
         """Returns the click probabilities of encoded rows."""
-        return _sigmoid(_forward(self._frozen, self.batches_of(encoded)))
+        return _sigmoid(_forward(self._active.logits, self.batches_of(encoded)))
 
     def predict_label_logits(self, encoded: Encoded) -> np.ndarray:
         """Returns the logits [rows, labels] of encoded rows, the click first."""
-        return _forward(self._frozen_labels, self.batches_of(encoded))
+        return _forward(self._active.label_logits, self.batches_of(encoded))
 
     def predict_labels(self, encoded: Encoded) -> np.ndarray:
         """Returns the probabilities [rows, labels] of encoded rows, the click first."""
@@ -99,7 +106,7 @@ class Predictor:
         return _sigmoid(logits.ravel()).reshape(logits.shape)
 
 
-def _forward(network: Callable[[Features], np.ndarray], batches: Iterable[Features]) -> np.ndarray:
+def _forward(network: Forward, batches: Iterable[Features]) -> np.ndarray:
     with torch.inference_mode():
         parts = list(map(network, batches))
     return np.concatenate(parts) if len(parts) > 1 else parts[0]
