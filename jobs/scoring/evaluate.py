@@ -33,6 +33,7 @@ from clickcross.jobs.scoring.file_drift import FileDrift
 from clickcross.jobs.scoring.inputs import raise_on_malformed, with_absent_columns
 from clickcross.jobs.scoring.rows import (
     config_section,
+    load_if_needed,
     open_rows,
     open_scorer,
     report_problems,
@@ -102,11 +103,12 @@ def evaluate(
         InputError: If there is no such model, a column or the label is absent, a row is malformed, too many labels
             are unreadable, or all are of one class.
     """
+    config = load_if_needed(config, model)
     seconds: dict[str, float] = {}
     with progress.timed(seconds, "evaluate"), open_scorer(model, config) as scorer:
         source = scorer.manifest.source
         asked = [by] if isinstance(by, str) else list(dict.fromkeys(by or ()))
-        configured = MetricSettings.model_validate(config_section("metrics", scorer, model, config))
+        configured = MetricSettings.model_validate(config_section("metrics", scorer, config))
         needed = [source.label, *filter(None, [source.weight]), *asked]
         # Where the query makes a column of `metrics` or a further label, raw logs lack it.
         optional = [*configured.columns, *label_columns(scorer.encoding.spec.labels).values()]
@@ -208,7 +210,8 @@ class _LabelledFiles:
             self.rejected += int((~is_good).sum())
             if not is_good.any():
                 continue
-            batch = batch.filter(is_good)
+            if not is_good.all():
+                batch = batch.filter(is_good)
             self._count_learned(batch)
             raw = self._drift.raw_rows(log, batch)
             logits = torch.from_numpy(self._scorer.label_logits(raw, self.problems))

@@ -45,20 +45,27 @@ def find_bundle(model: str | Path | None, config: ConfigLike) -> Path:
     return Registry(load_config(config).open_warehouse().models).folder(str(model) if model else None)
 
 
-def config_section(
-    name: str, bundle: Preparer, model: str | Path | None, config: ConfigLike
-) -> dict[str, Any]:
-    """Returns a section of the config, or the bundle's own where no config is needed."""
-    if isinstance(config, Config) or not is_bundle_folder(model):
-        return dict(getattr(load_config(config), name))
+def load_if_needed(config: ConfigLike, model: str | Path | None) -> ConfigLike:
+    """Loads the config, unless the model is given by its folder, and so needs none."""
+    return config if is_bundle_folder(model) else load_config(config)
+
+
+def config_section(name: str, bundle: Preparer, config: ConfigLike) -> dict[str, Any]:
+    """Returns a section of a config from `load_if_needed`, or the bundle's own if none was loaded."""
+    if isinstance(config, Config):
+        return dict(getattr(config, name))
     return dict(bundle.manifest.config.get(name, {}))
 
 
 @contextmanager
 def open_scorer(model: str | Path | None, config: ConfigLike) -> Iterator[Scorer]:
-    """Yields a scorer for many rows. That of a bundle uses the GPU if there is one, unless train.device is cpu."""
+    """Yields a scorer for many rows. That of a bundle uses the GPU if there is one, unless train.device is cpu.
+
+    Args:
+        config: The result of `load_if_needed`.
+    """
     scorer = Scorer(find_bundle(model, config), snapshot=False)
-    device = config_section("train", scorer, model, config).get("device", "auto")
+    device = config_section("train", scorer, config).get("device", "auto")
     with nullcontext() if scorer.is_export else scorer.predictor.on_device(device):
         yield scorer
 

@@ -19,7 +19,7 @@ from clickcross.jobs.config.schema import ConfigLike
 from clickcross.jobs.scoring.file_drift import FileDrift
 from clickcross.jobs.scoring.inputs import raise_on_malformed, with_absent_columns
 from clickcross.jobs.scoring.outputs import cast_to_schema, require_no_outputs, writer_for
-from clickcross.jobs.scoring.rows import open_rows, open_scorer, report_problems
+from clickcross.jobs.scoring.rows import load_if_needed, open_rows, open_scorer, report_problems
 from clickcross.serving.drift.report import DriftReport
 from clickcross.serving.outputs import CLICK_OUTPUT
 from clickcross.serving.preparer import Problems
@@ -85,6 +85,7 @@ def score(
     out = parse_path(out)
     seconds: dict[str, float] = {}
     writer = writer_for(out)
+    config = load_if_needed(config, model)
     with progress.timed(seconds, "score"), ExitStack() as stack:
         scorer = stack.enter_context(open_scorer(model, config))
         rows = stack.enter_context(open_rows(file, scorer, config, table, sql, spark, out=out))
