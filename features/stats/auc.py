@@ -1,5 +1,7 @@
 """The exact area under the ROC curve, with row weights. A tie counts as half."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 
@@ -11,9 +13,10 @@ def auc_with_influence(
     The sum of the squared influences is DeLong's estimate of the AUC's variance.
     """
     positives, negatives = (weights * is_class / (weights @ is_class) for is_class in (labels, 1 - labels))
-    one_group = np.zeros(len(scores), int)
-    negatives_below = _weight_below(scores, negatives, one_group)
-    positives_above = 1 - _weight_below(scores, positives, one_group)
+    negatives_below, positives_below = _weights_below(
+        scores, np.zeros(len(scores), int), negatives, positives
+    )
+    positives_above = 1 - positives_below
     auc = float(positives @ negatives_below)
     return auc, positives * (negatives_below - auc) + negatives * (positives_above - auc)
 
@@ -32,18 +35,24 @@ def group_auc(
     is_defined = pairs > 0
     if not is_defined.any():
         return None
-    ordered = np.bincount(groups, weights * labels * _weight_below(scores, weights * (1 - labels), groups))
+    (negatives_below,) = _weights_below(scores, groups, weights * (1 - labels))
+    ordered = np.bincount(groups, weights * labels * negatives_below)
     aucs = ordered[is_defined] / pairs[is_defined]
     return float(np.average(aucs, weights=(positives + negatives)[is_defined]))
 
 
-def _weight_below(scores: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Returns for each row the weight of its group's rows with a lower score, plus half that of its ties."""
+def _weights_below(scores: np.ndarray, groups: np.ndarray, *weightings: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields for each row the weight of its group's rows with a lower score, plus half that of its ties.
+
+    There is one result for each weighting. They share the sort, which takes most of the time.
+    """
     order = np.lexsort((scores, groups))
     starts_group = np.diff(groups[order], prepend=-1) != 0
     runs = np.cumsum(starts_group | (np.diff(scores[order], prepend=np.nan) != 0)) - 1
-    tied = np.bincount(runs, weights[order])
-    before = np.cumsum(tied) - tied
-    below = np.empty(len(scores))
-    below[order] = before[runs] + tied[runs] / 2 - before[runs[starts_group]][np.cumsum(starts_group) - 1]
-    return below
+    first_runs = runs[starts_group][np.cumsum(starts_group) - 1]
+    for weights in weightings:
+        tied = np.bincount(runs, weights[order])
+        before = np.cumsum(tied) - tied
+        below = np.empty(len(scores))
+        below[order] = before[runs] + tied[runs] / 2 - before[first_runs]
+        yield below
