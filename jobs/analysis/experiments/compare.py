@@ -39,7 +39,8 @@ from clickcross.train.evaluation.breakdowns import (
 from clickcross.train.evaluation.labels import LabelScores, metrics_by_label
 from clickcross.train.evaluation.metrics import Metrics
 from clickcross.train.models import NAMES, NEED_ATTENTION
-from clickcross.train.nn.costs import count_parameters, flops_per_row
+from clickcross.train.nn.costs import count_parameters
+from clickcross.train.nn.flops import flops_per_row
 from clickcross.train.nn.model_loader import model_class
 
 # What a config brings to a comparison. The rest, which decides the rows, is the main config's.
