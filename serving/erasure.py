@@ -1,7 +1,7 @@
 """Erasing forgotten values from a bundle, in place."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -69,15 +69,3 @@ def _erase_rows(network: Network, state: Mapping[str, torch.Tensor], ids: Mappin
                 state[f"{table_name}.touched_at"][rows] = 0
                 state[f"{table_name}.squares"][rows] = INITIAL_SQUARES
     network.vectors.erase(ids)
-
-
-def erase_segments(bundle: Path, is_erased: Callable[[str, str], bool]) -> None:
-    """Drops the metrics of each column and value that `is_erased`."""
-    manifest = Manifest.load(bundle)
-    kept = {
-        column: {value: metrics for value, metrics in values.items() if not is_erased(column, value)}
-        for column, values in manifest.gate.segments.items()
-    }
-    if kept != manifest.gate.segments:
-        manifest.gate.segments = kept
-        manifest.save(bundle)

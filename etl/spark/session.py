@@ -139,6 +139,11 @@ def spark_context(runs_sql: bool = False) -> SparkContext:
     return context
 
 
+def is_running() -> bool:
+    """Returns whether this process has a Spark context, be it the caller's or its own. Imports nothing."""
+    return "pyspark" in sys.modules and sys.modules["pyspark"].SparkContext._active_spark_context is not None
+
+
 def session() -> SparkSession:
     """Returns the SQL session of `spark_context`, whose errors it shares."""
     from pyspark.sql import SparkSession

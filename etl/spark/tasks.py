@@ -43,6 +43,8 @@ _is_spark_off = ContextVar("is_spark_off", default=False)
 
 def parallelism() -> int:
     """Returns the most tasks to split a job into. It is fixed on a cluster, whose executors may still be starting."""
+    if _is_spark_off.get():
+        return 1
     context = spark_context()
     return 8 * context.defaultParallelism if str(context.master).startswith("local") else CLUSTER_TASKS
 
@@ -58,8 +60,8 @@ def run_tasks[Item, Result](
     Raises:
         ClickcrossError: The first one that `work` raised, or one that names the cause of a failure in Spark.
     """
-    if not items:
-        return []
+    if not items or _is_spark_off.get():
+        return list(map(work, items))
     context = spark_context()
     errors = context.accumulator(list[Exception](), _ListAccumulator())  # type: ignore[arg-type]
     try:
@@ -90,7 +92,7 @@ def fit_on_driver(groups: Iterable[RowGroup]) -> bool:
 
 @contextmanager
 def without_spark() -> Iterator[None]:
-    """Within it, row groups are read on the driver however many there are."""
+    """Within it, tasks run on the driver, one at a time, however many rows they have."""
     token = _is_spark_off.set(True)
     try:
         yield

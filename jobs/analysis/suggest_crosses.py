@@ -10,6 +10,7 @@ from clickcross.etl.ingest.plan import DateRange
 from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.events import Events
 from clickcross.etl.stages.fit import current_encoding, fit
+from clickcross.etl.stages.on_driver import on_driver_if_small
 from clickcross.etl.stages.split import find_split
 from clickcross.features.encoding.automatic import cross_name
 from clickcross.jobs.config.file import edit_file
@@ -103,7 +104,7 @@ def suggest_crosses(
             seconds |= ingest_span(config, warehouse, DateRange(last=until)).seconds
         events = Events(warehouse, config.source)
         events.require_rows(until)
-        with timed(seconds, "read"):
+        with timed(seconds, "read"), on_driver_if_small(events):
             days = DayChecks(warehouse, events).window(until, config.train.window_days)
             vocabulary = warehouse.vocabulary.snapshot().record
             if not (fitted := current_encoding(vocabulary, config.spec_in(vocabulary))):

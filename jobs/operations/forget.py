@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from numbers import Integral
@@ -23,6 +24,7 @@ from clickcross.etl.stages.cross_stats import CrossStatsStage
 from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.encode import EncodeStage
 from clickcross.etl.stages.events import Events
+from clickcross.etl.stages.on_driver import on_driver_if_small
 from clickcross.etl.storage.encodings import erase_from_encodings
 from clickcross.etl.storage.forgotten import Forgotten
 from clickcross.etl.storage.warehouse import Warehouse
@@ -37,7 +39,7 @@ from clickcross.jobs.pipeline.automatic.encoding import current_spec
 from clickcross.jobs.pipeline.locked_warehouse import locked_warehouse
 from clickcross.jobs.pipeline.refresh_history import refresh_history
 from clickcross.jobs.pipeline.retrain_policy import invalid_days
-from clickcross.serving.bundle import SCORING_FILES
+from clickcross.serving.bundle import SCORING_FILES, Manifest
 from clickcross.serving.history_features import ServedHistory
 from clickcross.serving.model_registry import Registry
 from clickcross.train.engine.outcome import OPTIMIZER_FILE
@@ -94,9 +96,10 @@ def forget(
     config = load_config(config)
     given = [values] if isinstance(values, str | int) else values
     texts = _as_ids([*map(_as_text, given), *(_read_values(Path(file), column) if file else ())], config)
-    with locked_warehouse(config, spark) as warehouse:
+    with locked_warehouse(config, spark) as warehouse, ExitStack() as stack:
         finish_commit(warehouse)
         events = Events(warehouse, config.source)
+        stack.enter_context(on_driver_if_small(events))
         registry = Registry(warehouse.models)
         column = _plain_column(column, events, config.spec)
         bundles = _intact_bundles(registry)
@@ -160,16 +163,29 @@ class _Erasure:
 
     def erase_from(self, bundle: Path) -> bool:
         """Returns whether it had weights of the values."""
-        # It imports torch, which takes seconds.
-        from clickcross.serving.erasure import erase_segments, erase_values
-
-        erase_segments(bundle, self._is_erased)
+        self._erase_segments(bundle)
         if ids := self.ids_in(encoding := Encoding.load(bundle)):
+            # It imports torch, which takes seconds.
+            from clickcross.serving.erasure import erase_values
+
             erase_values(bundle, encoding, ids)
         return bool(ids)
 
     def of_column(self, column: str) -> pa.Array:
         return self.exclusive[_as_an_id(column).definition_of("id")]
+
+    def _erase_segments(self, bundle: Path) -> None:
+        """Drops the gate's metrics of each erased value."""
+        manifest = Manifest.load(bundle)
+        kept = {
+            column: {
+                value: metrics for value, metrics in values.items() if not self._is_erased(column, value)
+            }
+            for column, values in manifest.gate.segments.items()
+        }
+        if kept != manifest.gate.segments:
+            manifest.gate.segments = kept
+            manifest.save(bundle)
 
     def _is_erased(self, column: str, value: str) -> bool:
         exclusive = self.of_column(column)

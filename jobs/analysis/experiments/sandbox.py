@@ -12,6 +12,7 @@ from clickcross.etl.ingest.plan import DateRange
 from clickcross.etl.stages.day_checks import DayChecks
 from clickcross.etl.stages.events import Events, LabelledRows
 from clickcross.etl.stages.history import HistoryTables
+from clickcross.etl.stages.on_driver import on_driver_if_small
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.jobs.config.schema import Config
 from clickcross.jobs.pipeline.automatic.encoding import encode_anew
@@ -45,7 +46,8 @@ def open_workspace(config: Config, until: date | None, seconds: dict[str, float]
         events = Events(warehouse, config.source)
         events.require_rows(until)
         events.stored_columns(config.logs.feature_columns)
-        yield Workspace(warehouse, sandbox, events)
+        with on_driver_if_small(events):
+            yield Workspace(warehouse, sandbox, events)
 
 
 @dataclass(frozen=True)

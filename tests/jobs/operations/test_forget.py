@@ -14,6 +14,7 @@ from clickcross import jobs
 from clickcross.common.hashing import absorb, hash_texts
 from clickcross.etl.ingest.deliveries import Deliveries
 from clickcross.etl.maintenance import vacuum
+from clickcross.etl.spark.tasks import without_spark
 from clickcross.etl.storage.forgotten import Forgotten
 from clickcross.features.encoding.encoding import Encoding
 from clickcross.jobs.operations import forget
@@ -162,6 +163,15 @@ def test_the_champion_scores_others_as_before_and_the_user_as_a_stranger(before,
     assert old.predictor.network.deep.weight[row].any() and not new.predictor.network.deep.weight[row].any()
     assert result.models == [model["model_id"] for model in jobs.models(project.config).models]
     assert new.manifest.checksums and new.encoding.id == old.encoding.id
+
+
+def test_the_driver_alone_leaves_the_tables_that_spark_does(before, after, tmp_path):
+    project = copy_of(before, tmp_path)
+    with without_spark():
+        assert jobs.forget(project.config, column="User_ID", values=[f" {USER}", "nobody"]) == after[1]
+    for name in ("events", "counts", "features", "cross_stats"):
+        assert project.table(name).equals(after[0].table(name))
+    assert history_keys(project.warehouse) == history_keys(after[0].warehouse)
 
 
 def test_spark_reads_the_vocabulary_that_changed_in_place(after, delta_spark):
