@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickcross.common.errors import DamagedFile
+from clickcross.common.errors import DamagedFile, reading_stored
 from clickcross.common.hashing import hash_texts
 from clickcross.features.encoding.cross_hash import Tokens, crossed
 from clickcross.features.encoding.encoded import Encoded
@@ -181,9 +181,16 @@ class Encoding:
         return Spec.of_dump(read_description(folder)["spec"])
 
     @staticmethod
-    @lru_cache(maxsize=1)
     def load_cached(folder: Path) -> "Encoding":
         """Returns `load(folder)`, and keeps the last result, since Spark reuses its Python workers."""
+        with reading_stored(path := folder / VOCABULARY_FILE):
+            stat = path.stat()
+        return Encoding._load_version(folder, (stat.st_size, stat.st_mtime))
+
+    @staticmethod
+    @lru_cache(maxsize=1)
+    def _load_version(folder: Path, version: object) -> "Encoding":
+        """`version` makes the cache miss once `forget` has replaced the vocabulary."""
         return Encoding.load(folder)
 
     @classmethod

@@ -29,3 +29,12 @@ def test_an_encoding_round_trips_and_its_id_follows_its_content(tmp_path):
     (tmp_path / SPEC_FILE).write_text(json.dumps(described | {"format": 99}))
     with pytest.raises(InputError, match="format version 99"):
         Encoding.load(tmp_path)
+
+
+def test_a_cached_encoding_is_read_again_once_values_are_erased(tmp_path):
+    encoding = fitted({"features": {"f": {"type": "id", "min_count": 1}}}, {"f": ["a", "b", "b"]})
+    encoding.save(tmp_path)
+    assert Encoding.load_cached(tmp_path) is Encoding.load_cached(tmp_path)
+    erased = encoding.without({"f": [encoding.vocabularies["f"].tolist().index("a")]})
+    erased.save_vocabulary(tmp_path)
+    assert Encoding.load_cached(tmp_path).vocabularies == erased.vocabularies != encoding.vocabularies
