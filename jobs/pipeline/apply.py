@@ -12,7 +12,7 @@ from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.spec import Spec
 from clickcross.jobs.pipeline.automatic.encoding import current_spec, search_anew
 from clickcross.jobs.pipeline.check_days import CheckResult
-from clickcross.jobs.pipeline.plan import ModelPlan, RunPlan, plan_full_retrain, plan_model, why_full_retrain
+from clickcross.jobs.pipeline.plan import ModelPlan, RunPlan, plan_full_retrain, plan_model
 from clickcross.jobs.pipeline.promotion import is_refused_too_often, promote_challenger
 from clickcross.jobs.pipeline.refresh_history import refresh_history
 from clickcross.jobs.pipeline.results import FeaturesResult, RunResult
@@ -36,8 +36,9 @@ def build_features(
         _refresh_champion(warehouse, plan)
     with timed(seconds, "fit"):
         encoding = apply_fit(warehouse, plan.state.events, plan.encoding)
-    why = why_full_retrain(plan, encoding)
-    model = _search(warehouse, plan, encoding, why, seconds) if why else plan_model(plan, encoding)
+    model = plan_model(plan, encoding)
+    if model and model.mode == "full":
+        model = _search(warehouse, plan, encoding, model.why, seconds)
     encoding = model.encoding if model else encoding
     spec = model.spec if model else plan.config.spec_in(plan.state.vocabulary)
     with timed(seconds, "encode"):

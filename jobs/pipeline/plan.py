@@ -87,19 +87,13 @@ def plan_run(config: Config, state: WarehouseState, options: RunOptions) -> RunP
     return RunPlan(config, options, state, policy, window, encoding, training)
 
 
-def why_full_retrain(plan: RunPlan, encoding: FittedEncoding) -> str | None:
-    """Returns why a full retrain is due under this encoding, or None if a warm start or nothing is."""
-    if not _is_model_due(plan, encoding):
-        return None
-    return ASKED_FOR if plan.options.full else plan.policy.why_full(encoding.boundaries)
-
-
 def plan_model(plan: RunPlan, encoding: FittedEncoding) -> ModelPlan | None:
     """Returns the challenger to train under this encoding, or None if none is due."""
     if not _is_model_due(plan, encoding):
         return None
     spec = plan.config.spec_in(plan.state.vocabulary)
-    if why := why_full_retrain(plan, encoding):
+    why = ASKED_FOR if plan.options.full else plan.policy.why_full(encoding.boundaries)
+    if why:
         return plan_full_retrain(plan, encoding, spec, why)
     why = f"from {plan.state.champion.id}"
     return ModelPlan(
