@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import CHECKOUT, JAVA_OPTIONS, Project
+from support import CHECKOUT, JAVA_OPTIONS, Project, replace_run_tasks
 from typer.testing import CliRunner
 
 from clickcross import jobs
@@ -61,6 +61,12 @@ def pytest_unconfigure():
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture
+def without_jvm(monkeypatch):
+    """Runs Spark's tasks in this process."""
+    replace_run_tasks(monkeypatch, lambda title, work, items: list(map(work, items)))
 
 
 @pytest.fixture(scope="session")

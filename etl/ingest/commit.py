@@ -29,14 +29,16 @@ def commit_events(
     if Deliveries.of(snapshot) != before:
         raise ClickcrossError("`events` changed while this command ran. Run it again.")
     staged = staged or StagedEvents({}, [], before.columns, events_schema(pa.schema([])))
-    replaced = {name for name in before.files if name not in after.files or name in staged.deliveries}
+    gone = {name for name in after.files.differing_from(before.files) if name not in after.files}
+    replaced = gone | {name for name in staged.deliveries if name in before.files}
     after = _next_record(before, after, staged, replaced)
 
     stored = snapshot.files()
     days = sorted({day for name in replaced for day in before.files[name].days})
     single_files = [[path] for day in days for path in stored[day]]
     kept, removed = rewrite_files(warehouse.events, snapshot.schema, single_files, replaced)
-    if key_files := after.key_files() - before.key_files():
+    changed = after.files.differing_from(before.files)
+    if key_files := after.key_files(changed) - before.key_files(changed):
         sync([*(warehouse.row_keys / name for name in key_files), warehouse.row_keys])
     after.commit(snapshot, staged.schema, [*kept, *staged.files], removed)
     return finish_commit(warehouse)
@@ -50,7 +52,7 @@ def finish_commit(warehouse: Warehouse) -> Deliveries:
     events = warehouse.events.snapshot()
     record = Deliveries.of(events)
     rejects = warehouse.rejects.snapshot()
-    wanted = {file.path: file for delivery in record.files.values() for file in delivery.rejects}
+    wanted = {file.path: file for summary in record.files.summaries() for file in summary.rejects}
     listed = set(rejects.files()[""])
     if events.sequence and (wanted.keys() != listed or rejects.version < 0):
         added = [file for path, file in wanted.items() if path not in listed]
@@ -70,7 +72,8 @@ def _next_record(
         name for name in replaced if not _gives_same_rows(before.files[name], staged.deliveries.get(name))
     ]
     changed_days = {day for name in changed for day in before.files[name].days}
-    for name, delivery in after.files.items():
+    same_days = after.files.candidates(lambda summary: not changed_days.isdisjoint(summary.days_read))
+    for name, delivery in same_days.items():
         if not changed_days.isdisjoint(delivery.duplicates):
             after.editable(name).orphaned = True
     for name, delivery in staged.deliveries.items():

@@ -5,7 +5,7 @@ from functools import partial
 
 from clickcross.etl.ingest.commit import commit_events, finish_commit
 from clickcross.etl.ingest.dedup.indexing import index_files
-from clickcross.etl.ingest.deliveries import Deliveries, Delivery
+from clickcross.etl.ingest.deliveries import Deliveries, Delivery, IngestedFiles
 from clickcross.etl.ingest.log_config import LogConfig
 from clickcross.etl.ingest.rejoin_policy import has_current_query
 from clickcross.etl.ingest.sources.discovery import SourceFile
@@ -21,7 +21,11 @@ def format_1_files_to_index(
 
     `events` cannot supply those: it has no retracted rows, nor the rows from before the SQL step.
     """
-    known = (record.files if logs.source.sql else {}) | record.retracted
+    known = record.retracted
+    if logs.source.sql:
+        known = (
+            record.files.candidates(lambda summary: not all(group.query for group in summary.groups)) | known
+        )
     return [
         (file, delivery)
         for file in listed
@@ -56,6 +60,6 @@ def migrate_events(warehouse: Warehouse) -> None:
     first_with_content: dict[int | str, str] = {}
     for name, delivery in sorted(record.files.items(), key=lambda entry: entry[1].sequence):
         first_with_content.setdefault(delivery.content or name, name)
-    files = {name: record.files[name] for name in first_with_content.values()}
+    files = IngestedFiles({name: record.files[name] for name in first_with_content.values()})
     types = scan_value_types(warehouse.events.snapshot(), partial(map_row_groups, "Finding types"))
     commit_events(warehouse, record, record.model_copy(update={"files": files, "cell_types": types}))

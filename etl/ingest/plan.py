@@ -1,6 +1,6 @@
 """The plan of an ingest: which log files are new, re-delivered, late, held or gone. Planning writes nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import date
 from functools import cache, partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from clickcross.common.errors import InputError
 from clickcross.common.fingerprint import fingerprint
 from clickcross.etl.freshness import FORCED, FRESH, Freshness
-from clickcross.etl.ingest.deliveries import Deliveries, Delivery, Hold
+from clickcross.etl.ingest.deliveries import Deliveries, Delivery, FileGroup, Hold
 from clickcross.etl.ingest.log_config import LogConfig
 from clickcross.etl.ingest.rejoin_policy import RejoinPolicy, has_current_query, settings_fingerprint
 from clickcross.etl.ingest.sources.discovery import SourceFile
@@ -53,7 +53,7 @@ def list_files(logs: LogConfig, warehouse: Path) -> list[SourceFile]:
 def plan_files(
     record: Deliveries, logs: LogConfig, listed: Sequence[SourceFile], dates: DateRange, force: bool = False
 ) -> list[PlannedFile]:
-    """Returns the freshness of each listed file that is not retracted, and of each absent file that has one.
+    """Returns the listed files that are neither fresh nor retracted, and the absent files whose rows are stale.
 
     Args:
         dates: Files of other days wait.
@@ -65,8 +65,10 @@ def plan_files(
     if not listed and not any(map(logs.path.covers, record.files)):
         raise logs.path.missing()
     planner = _Planner(record, logs, listed, dates, force)
-    planned = [planner.plan_listed_file(file) for file in listed if not _is_retracted(file, record)]
-    return [*planned, *planner.plan_absent_files(planned)]
+    unchanged = set() if force else planner.unchanged_files()
+    in_doubt = [file for file in listed if file.name not in unchanged and not is_retracted(file, record)]
+    planned = [entry for entry in map(planner.plan_listed_file, in_doubt) if entry.freshness != FRESH]
+    return [*planned, *sorted(planner.plan_absent_files(planned), key=lambda entry: entry.file.name)]
 
 
 def delivery_of(file: SourceFile, source: Source) -> Delivery:
@@ -90,7 +92,8 @@ def inputs_fingerprint(file: SourceFile, logs: LogConfig) -> str:
     return fingerprint(file.version, settings, logs.tables.versions_on(file.day))
 
 
-def _is_retracted(file: SourceFile, record: Deliveries) -> bool:
+def is_retracted(file: SourceFile, record: Deliveries) -> bool:
+    """Returns whether this version of the file was retracted."""
     return file.name in record.retracted and record.retracted[file.name].version == file.version
 
 
@@ -102,12 +105,28 @@ class _Planner:
         self._logs = logs
         self._dates = dates
         self._force = force
-        self._versions = {file.name: file.version for file in listed}
+        self._listed = {file.name: file for file in listed}
+        self._groups = record.files.groups()
         self._waits_for = logs.arrival.lateness(listed)
-        # Cached, since a plan goes through every file that was ever ingested.
         self._reading_on = cache(partial(settings_fingerprint, logs.source))
         self._meaning = logs.source.meaning()
         self._policy = RejoinPolicy(record, logs.source, logs.tables)
+
+    def unchanged_files(self) -> set[str]:
+        """Returns listed files that are surely fresh. It goes by the summaries, and so parses no delivery list."""
+        unchanged = set[str]()
+        for group in self._groups:
+            day = group.path_date
+            names = [
+                name
+                for name, version in group.versions.items()
+                if (file := self._listed.get(name)) and file.version == version and file.day == day
+            ]
+            if names and not (
+                group.orphaned or group.reading != self._reading_on(day) or self._policy.may_rejoin(group)
+            ):
+                unchanged.update(names)
+        return unchanged
 
     def plan_listed_file(self, file: SourceFile) -> PlannedFile:
         previous = self._record.files.get(file.name)
@@ -148,8 +167,6 @@ class _Planner:
 
     def plan_absent_files(self, planned: Sequence[PlannedFile]) -> Iterator[PlannedFile]:
         """Plans the ingested files that are no longer listed. An archived file's rows normally stay."""
-        source = self._logs.source
-        path = self._logs.path
         # A removed file's rows may have moved to one that is waiting or held.
         held = self._record.open_holds()
         postponed_days = {
@@ -157,23 +174,32 @@ class _Planner:
             for file, freshness, _ in planned
             if freshness.state == "waiting" or (file.table and file.name in held)
         }
-        for name, delivery in self._record.files.items():
-            if name in self._versions or (delivery.expired and not delivery.days):
-                continue
-            file = SourceFile(name, path.base / name, 0, 0, delivery.path_date, {})
-            has_same_meaning = delivery.meaning == self._meaning
-            if delivery.table and path.covers(name) and path.is_table(delivery.table):
-                if file.day not in postponed_days or not has_same_meaning:
-                    yield PlannedFile(file, REMOVED)
+        for group in self._groups:
+            names = [name for name in group.versions if name not in self._listed]
+            if names and not group.is_expired:
+                for name, freshness in self._stale_absent_files(group, names, postponed_days):
+                    file = SourceFile(name, self._logs.path.base / name, 0, 0, group.path_date, {})
+                    yield PlannedFile(file, freshness, is_blocked=freshness != REMOVED)
+
+    def _stale_absent_files(
+        self, group: FileGroup, names: Sequence[str], postponed_days: Collection[date | None]
+    ) -> Iterator[tuple[str, Freshness]]:
+        path = self._logs.path
+        has_same_meaning = group.meaning == self._meaning
+        has_same_query = has_current_query(group, self._logs.source)
+        for name in names:
+            if group.table and path.covers(name) and path.is_table(group.table):
+                if group.path_date not in postponed_days or not has_same_meaning:
+                    yield name, REMOVED
             elif not has_same_meaning:
                 raise InputError(
                     f"The label, time or time zone changed, and {name} is gone or source.path no longer covers it, "
                     "so its rows cannot be read again. Bring the file back, undo the change, or use another warehouse."
                 )
-            elif not (delivery.adopted or path.covers(name)) and file.path.exists():
-                yield PlannedFile(file, UNCOVERED, is_blocked=True)
-            elif not has_current_query(delivery, source):
-                yield PlannedFile(file, ARCHIVED, is_blocked=True)
+            elif not (group.adopted or path.covers(name)) and (path.base / name).exists():
+                yield name, UNCOVERED
+            elif not has_same_query:
+                yield name, ARCHIVED
 
     def _freshness_of(self, previous: Delivery | None, file: SourceFile) -> Freshness:
         """Returns whether a file is new, re-delivered or otherwise stale."""
@@ -202,8 +228,8 @@ class _Planner:
             return False
         overlaps_remain = all(
             name in self._record.files
-            and name in self._versions
-            and fingerprint(self._versions[name]) == version
+            and name in self._listed
+            and fingerprint(self._listed[name].version) == version
             for name, version in hold.overlaps.items()
         )
         return overlaps_remain and hold.attempt == inputs_fingerprint(file, self._logs)

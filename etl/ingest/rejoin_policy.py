@@ -5,7 +5,7 @@ from datetime import date, timedelta
 from clickcross.common.fingerprint import fingerprint
 from clickcross.common.row_order import span_of
 from clickcross.common.settings import as_timedelta
-from clickcross.etl.ingest.deliveries import Deliveries, Delivery
+from clickcross.etl.ingest.deliveries import Deliveries, Delivery, FileGroup, Provenance
 from clickcross.etl.ingest.sources.side_tables import SideTables
 from clickcross.features.source import Source
 
@@ -21,7 +21,7 @@ def settings_fingerprint(source: Source, day: date | str | None) -> str:
     return fingerprint(settings, day)
 
 
-def has_current_query(delivery: Delivery, source: Source) -> bool:
+def has_current_query(delivery: Provenance, source: Source) -> bool:
     """Returns whether the file was read with the current source.sql, weight and unique."""
     if delivery.query:
         return delivery.query == source.query()
@@ -40,22 +40,19 @@ class RejoinPolicy:
     def __init__(self, record: Deliveries, source: Source, tables: SideTables) -> None:
         self._source = source
         self._tables = tables
+        label_delay = span_of(as_timedelta(source.label_delay))
         # Without side tables, no file is joined again.
-        files = record.files if source.tables else {}
+        recent = _recent_files(record, source, label_delay) if source.tables else []
+        self._recent = {delivery.name for delivery in recent}
         newest = 0
         newest_at_commit: dict[int, int] = {}
-        for delivery in sorted(files.values(), key=lambda delivery: delivery.sequence):
+        for delivery in sorted(recent, key=lambda delivery: delivery.sequence):
             newest = max(newest, delivery.newest_order)
             newest_at_commit[delivery.sequence] = newest
-        label_delay = span_of(as_timedelta(source.label_delay))
-        days_after = max((table.days_after for table in source.tables.values()), default=0)
-        horizon = newest - label_delay - span_of(timedelta(days_after) + SIDE_TABLE_LATENESS)
-        recent = {name: delivery for name, delivery in files.items() if delivery.newest_order > horizon}
-        self._recent = set(recent)
         # The recent files that had rows past the label watermark when they were read.
         self._immature = {
-            name
-            for name, delivery in recent.items()
+            delivery.name
+            for delivery in recent
             if delivery.newest_order + label_delay > newest_at_commit[delivery.sequence]
         }
 
@@ -65,6 +62,10 @@ class RejoinPolicy:
         if delivery.name in self._immature:
             tables += self._changed_tables(delivery, dated=False)
         return tables
+
+    def may_rejoin(self, group: FileGroup) -> bool:
+        """Returns whether a file of the group may have `tables_to_rejoin`."""
+        return bool(self._changed_tables(group, dated=True)) or not self._immature.isdisjoint(group.versions)
 
     def gives_same_rows(self, delivery: Delivery) -> bool:
         """Returns whether the file's rows, if they were read again, would give the events that they gave."""
@@ -96,7 +97,7 @@ class RejoinPolicy:
         )
         return undated[0] if has_corrected_table or not has_current_query(previous, self._source) else None
 
-    def _changed_tables(self, delivery: Delivery, dated: bool) -> list[str]:
+    def _changed_tables(self, delivery: Provenance, dated: bool) -> list[str]:
         """Returns the dated tables, or the undated ones, that have changed since the file was joined."""
         return [
             name
@@ -105,3 +106,11 @@ class RejoinPolicy:
             and table.files
             and delivery.tables.get(name, table.version) != table.version
         ]
+
+
+def _recent_files(record: Deliveries, source: Source, label_delay: int) -> list[Delivery]:
+    """Returns the files with rows whose click a side table may still bring."""
+    days_after = max(table.days_after for table in source.tables.values())
+    horizon = record.files.newest_order - label_delay - span_of(timedelta(days_after) + SIDE_TABLE_LATENESS)
+    candidates = record.files.candidates(lambda summary: summary.newest_order > horizon)
+    return [delivery for delivery in candidates.values() if delivery.newest_order > horizon]

@@ -19,7 +19,7 @@ def retract(warehouse: Warehouse, logs: LogConfig, patterns: Sequence[str]) -> l
         The names of the files.
     """
     before = finish_commit(warehouse)
-    after = before.model_copy(deep=True)
+    after = before.draft()
     listed = {file.name: file for file in list_files(logs, warehouse.path)}
     names = _matching_names(patterns, {*before.files, *listed}, logs)
     unkeyed = []
@@ -37,7 +37,7 @@ def retract(warehouse: Warehouse, logs: LogConfig, patterns: Sequence[str]) -> l
     for name in names:
         hold = after.holds.pop(name, None)
         is_held_as_copy = bool(hold and hold.overlaps.keys() & after.files.keys())
-        after.retracted[name].is_copy = (
+        after.editable(name, is_retracted=True).is_copy = (
             after.retracted[name].signature in remaining_signatures or is_held_as_copy
         )
     commit_events(warehouse, before, after)

@@ -1,16 +1,24 @@
 """One run of ingest: plans, commits the due files, and sums up what happened."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from clickcross.common.batching import batches_of
-from clickcross.etl.freshness import FRESH
 from clickcross.etl.ingest.commit import finish_commit
 from clickcross.etl.ingest.deliveries import Deliveries, Delivery
 from clickcross.etl.ingest.held_files import explain_hold
 from clickcross.etl.ingest.log_config import LogConfig
 from clickcross.etl.ingest.migration import format_1_files_to_index, index_format_1_files
-from clickcross.etl.ingest.plan import REMOVED, UNCOVERED, DateRange, PlannedFile, list_files, plan_files
+from clickcross.etl.ingest.plan import (
+    REMOVED,
+    UNCOVERED,
+    DateRange,
+    PlannedFile,
+    is_retracted,
+    list_files,
+    plan_files,
+)
 from clickcross.etl.ingest.sources.discovery import SourceFile
 from clickcross.etl.ingest.stale_rows import require_none_blocked
 from clickcross.etl.ingest.transaction import IngestTransaction
@@ -64,16 +72,19 @@ def ingest(warehouse: Warehouse, logs: LogConfig, dates: DateRange, force: bool 
     before = finish_commit(warehouse)
     listed = list_files(logs, warehouse.path)
     planned = plan_files(before, logs, listed, dates, force)
-    after = _commit_due_files(warehouse, logs, before, planned, listed)
+    after = _commit_due_files(
+        warehouse, logs, before, planned, listed, _lapsed_holds(before, planned, listed)
+    )
     after = _reread_orphaned_files(warehouse, logs, after, listed)
     require_none_blocked(
         entry for entry in planned if entry.file.name in after.files and entry.freshness != UNCOVERED
     )
 
     listed_names = {file.name for file in listed}
+    newest = after.files.candidates(lambda summary: summary.sequence > before.sequence)
     ingested = [
         delivery
-        for name, delivery in after.files.items()
+        for name, delivery in newest.items()
         if delivery.sequence > before.sequence and name in listed_names
     ]
     _warn_of_rows_left_out(warehouse, ingested)
@@ -88,18 +99,27 @@ def ingest(warehouse: Warehouse, logs: LogConfig, dates: DateRange, force: bool 
     return _summarize(before, after, ingested, waiting, dates)
 
 
+def _lapsed_holds(record: Deliveries, planned: list[PlannedFile], listed: list[SourceFile]) -> list[str]:
+    """Returns the held files that are gone, or that are again as they were ingested."""
+    not_fresh = {entry.file.name for entry in planned}
+    still_held = {
+        file.name
+        for file in listed
+        if file.name in record.holds and (file.name in not_fresh or is_retracted(file, record))
+    }
+    return [name for name in record.holds if name not in still_held]
+
+
 def _commit_due_files(
     warehouse: Warehouse,
     logs: LogConfig,
     record: Deliveries,
     planned: list[PlannedFile],
     listed: list[SourceFile],
+    lapsed_holds: Sequence[str] = (),
 ) -> Deliveries:
     """Applies the plan, in as many commits as its size calls for, and returns the new record."""
     due = [entry.file for entry in planned if entry.should_read]
-    listed_names = {file.name for file in listed}
-    fresh = {entry.file.name for entry in planned if entry.freshness == FRESH}
-    lapsed_holds = [name for name in record.holds if name not in listed_names or name in fresh]
     needs_keys = logs.source.sql and format_1_files_to_index(record, logs, listed)
     has_absent_files = any(entry.freshness in (REMOVED, UNCOVERED) for entry in planned)
     if not (due or lapsed_holds or needs_keys or has_absent_files):
@@ -117,7 +137,7 @@ def _reread_orphaned_files(
     warehouse: Warehouse, logs: LogConfig, record: Deliveries, listed: list[SourceFile]
 ) -> Deliveries:
     """Reads the files again that lost rows as duplicates of rows that have since been replaced."""
-    orphaned = {name for name, delivery in record.files.items() if delivery.orphaned}
+    orphaned = {name for group in record.files.groups() if group.orphaned for name in group.versions}
     if not orphaned:
         return record
     planned = plan_files(record, logs, listed, DateRange())
@@ -163,7 +183,7 @@ def _summarize(
         if not hold.days or any(map(dates.contains, hold.days))
     }
     # An alarm lasts until later logs come in, as that of a quarantined day does.
-    last_delivery = max((delivery.sequence for delivery in after.files.values()), default=0)
+    last_delivery = max(summary.sequence for summary in after.files.summaries())
     alarm_from = min(before.sequence + 1, last_delivery)
     return IngestSummary(
         files=len(ingested),

@@ -39,11 +39,11 @@ def require_none_blocked(planned: Iterable[PlannedFile]) -> None:
 def keep_old_rows(warehouse: Warehouse, logs: LogConfig) -> list[str]:
     """Marks the stale rows that cannot be rebuilt as up to date. Returns the names of their files."""
     before = finish_commit(warehouse)
-    after = before.model_copy(deep=True)
+    after = before.draft()
     planned = plan_files(before, logs, list_files(logs, warehouse.path), DateRange())
     blocked = [entry for entry in planned if entry.is_blocked]
     for file, freshness, _ in blocked:
-        delivery = after.files[file.name]
+        delivery = after.editable(file.name)
         current = delivery_of(file, logs.source)
         delivery.query = current.query
         delivery.reading = current.reading

@@ -1,5 +1,6 @@
 """One commit of ingest: stages some files, holds the bad ones, and moves the rows that were ingested before."""
 
+from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,7 @@ from clickcross.etl.ingest.dedup.redelivered_files import (
     same_day_files,
 )
 from clickcross.etl.ingest.dedup.unique_ids import skip_duplicate_ids
-from clickcross.etl.ingest.deliveries import Deliveries, Delivery, FileStats, Hold
+from clickcross.etl.ingest.deliveries import Deliveries, Delivery, FileStats, Hold, IngestedFiles
 from clickcross.etl.ingest.held_files import (
     HoldReason,
     corrupt_file_reason,
@@ -156,7 +157,7 @@ class IngestTransaction:
 
     def _record_query_schema(self, due: Sequence[DueFile], staged: StagedEvents) -> None:
         """Records the newest file's types, so that `score` gives the query the same ones from any format."""
-        newest = max((delivery.newest_order for delivery in self._before.files.values()), default=0)
+        newest = self._before.files.newest_order
         for due_file in due:
             if due_file.fragments and (order := staged.deliveries[due_file.name].newest_order) >= newest:
                 newest = order
@@ -175,8 +176,8 @@ class IngestTransaction:
     def _find_redeliveries(self, staged: StagedEvents) -> list[Redeliveries]:
         """Compares the staged files with the known ones: by stored keys, on shared columns, then without labels."""
         new = staged.deliveries
-        known = self.after.files | self.after.retracted
-        present = {name for name, delivery in known.items() if self._versions.get(name) == delivery.version}
+        known = ChainMap(dict(self.after.retracted), self.after.files.copy())
+        present = self._present_files()
         compare = partial(
             find_redeliveries, self._warehouse.row_keys, present=present, has_ids=bool(self._source.unique)
         )
@@ -200,7 +201,8 @@ class IngestTransaction:
             # A file that was admitted before is not held for the same rows.
             admitted = [name for name in new_names if name in known and new[name].has_rows_of(known[name])]
             old = Deliveries(
-                files={name: rekeyed[name] for name in [*old_names, *admitted]}, holds=self.after.holds
+                files=IngestedFiles({name: rekeyed[name] for name in [*old_names, *admitted]}),
+                holds=self.after.holds,
             )
             return replace(
                 compare(old, {name: rekeyed[name] for name in new_names}), ignores_labels=bool(ignored)
@@ -220,10 +222,16 @@ class IngestTransaction:
                 results.append(compare_rekeyed(old_names, new_names, labels))
         return results
 
+    def _present_files(self) -> set[str]:
+        """Returns the ingested and the retracted files that are listed, and have not changed since."""
+        versions = self.after.files.versions()
+        versions |= {name: delivery.version for name, delivery in self.after.retracted.items()}
+        return {name for name, version in versions.items() if self._versions.get(name) == version}
+
     def _add_missing_keys(self, new: dict[str, Delivery]) -> None:
         """Gives row keys to the files of the same days that have none, as in format 1."""
         old = self.after.files
-        candidates = same_day_files(new, old) if new else []
+        candidates = same_day_files(new, old) if new else {}
         unkeyed = [name for name in candidates if old[name].rows and not old[name].keys]
         for name in unkeyed:
             self.after.editable(name)
@@ -309,8 +317,8 @@ class IngestTransaction:
         """Keeps the rows of files outside source.path, if a moved file shows that these are the same logs."""
         uncovered = [
             name
-            for name, delivery in self.after.files.items()
-            if self._freshness.get(name) == UNCOVERED and not delivery.adopted
+            for name, freshness in self._freshness.items()
+            if freshness == UNCOVERED and name in self.after.files and not self.after.files[name].adopted
         ]
         if uncovered and set(uncovered).isdisjoint(moved):
             raise InputError(

@@ -125,7 +125,7 @@ def erase_rows(warehouse: Warehouse, events: Events, search: Search, found: Sequ
     """Erases the matching rows in one commit. They then count as filtered, and their days' checks stay."""
     table = warehouse.events
     snapshot = table.snapshot()
-    after = events.deliveries.model_copy(deep=True)
+    after = events.deliveries.draft()
     rows = 0
     paths = sorted({group.path.relative_to(table.path).as_posix() for group in found})
     columns = {
@@ -136,7 +136,7 @@ def erase_rows(warehouse: Warehouse, events: Events, search: Search, found: Sequ
     results = run_tasks("Erasing rows", rewrite, paths) if paths else []
     for path, (_, erased) in zip(paths, results, strict=True):
         for name, tally in erased.items():
-            after.files[name].remove_erased_rows(table.partition_of(path), tally)
+            after.editable(name).remove_erased_rows(table.partition_of(path), tally)
             rows += tally.rows
     rejects = _blank_rejects(warehouse.rejects, after, search.forgotten)
     for hold in after.holds.values():
@@ -192,13 +192,13 @@ class _Rewrite:
 
 
 def _blank_rejects(table: Table, record: Deliveries, forgotten: Forgotten) -> int:
-    """Rewrites the files of `rejects` that mention a value, in the record too. Returns the rows blanked."""
+    """Rewrites the files of `rejects` that mention a value, in the draft `record` too. Returns the rows blanked."""
     count = 0
-    for delivery in record.files.values():
+    for name, delivery in record.files.items():
         for index, file in enumerate(delivery.rejects):
             before = read_parquet(table.path / file.path).to_pylist()
             if (after := forgotten.without_rows(before)) != before:
-                delivery.rejects[index] = copy = DataFile(table.new_path(), file.rows)
+                record.editable(name).rejects[index] = copy = DataFile(table.new_path(), file.rows)
                 write_parquet(table.path / copy.path, pa.Table.from_pylist(after, REJECT_SCHEMA))
                 count += sum(old != new for old, new in zip(before, after, strict=True))
     return count

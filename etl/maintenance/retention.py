@@ -76,9 +76,12 @@ def _expire_events(warehouse: Warehouse, expiry: Expiry) -> list[str]:
     """Drops the old days. Their log files stay in the record, so that they are not ingested again."""
     record = finish_commit(warehouse)
     snapshot = warehouse.events.snapshot()
-    after = record.model_copy(update={"expiry": expiry}, deep=True)
-    for delivery in after.files.values():
-        delivery.expire(expiry.first)
+    after = record.draft()
+    after.expiry = expiry
+    for name, delivery in record.files.items():
+        has_old_days = any(day < expiry.first for day in delivery.days)
+        if has_old_days or (delivery.is_expired and (delivery.keys or delivery.rejects)):
+            after.editable(name).expire(expiry.first)
     days = [day for day in record.days() if day < expiry.first]
     files = snapshot.files()
     if after != record:

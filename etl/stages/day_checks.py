@@ -1,7 +1,8 @@
 """The `checks` table: the result of each day's check, and what people decided about it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import date
+from itertools import islice
 from typing import Literal
 
 import pyarrow as pa
@@ -74,17 +75,7 @@ class DayChecks:
 
         A check holds for exactly the rows that it saw, in any files. A person's decision also survives late rows.
         """
-        events = self.events.day(day)
-        content_ids = events.content_ids()
-        if check := self._checks.get(day):
-            if check.parts_left and events.rows_of(check.parts_left) is not None:
-                check = check.model_copy(update={"parts": check.parts_left, "parts_left": []})
-            if check.parts == content_ids:
-                return check
-            rows = events.rows_of(check.parts) if check.parts else None
-            if rows is not None and (rows == events.rows or check.state in ("accepted", "skipped")):
-                return check
-        return DayCheck(state="unchecked", parts=content_ids)
+        return self._valid_check(day) or DayCheck(state="unchecked", parts=self.events.day(day).content_ids())
 
     def stored(self, day: str) -> DayCheck | None:
         """Returns the day's last check, even if its rows have changed since."""
@@ -93,6 +84,10 @@ class DayChecks:
     def is_usable(self, day: str) -> bool:
         """Whether a model may learn the day."""
         return day not in self.held and self._has_good_rows(day)
+
+    def last_usable(self, count: int, days: Iterable[str]) -> list[str]:
+        """Returns the newest `count` usable ones of these days, oldest first. It looks at no earlier day."""
+        return sorted(islice(filter(self.is_usable, sorted(days, reverse=True)), count))
 
     def are_rows_valid(self, day: str, content_ids: Collection[str]) -> bool:
         """Whether work that was done on these rows of the day can still be relied on."""
@@ -145,5 +140,18 @@ class DayChecks:
         self._table.replace(pa.Table.from_pylist(rows, SCHEMA), record)
         self._saved = dict(self._checks), self.held
 
+    def _valid_check(self, day: str) -> DayCheck | None:
+        if not (check := self._checks.get(day)):
+            return None
+        events = self.events.day(day)
+        if check.parts_left and events.rows_of(check.parts_left) is not None:
+            check = check.model_copy(update={"parts": check.parts_left, "parts_left": []})
+        if not check.parts:
+            return None if day in self.events.days else check
+        rows = events.rows_of(check.parts)
+        is_valid = rows is not None and (rows == events.rows or check.state in ("accepted", "skipped"))
+        return check if is_valid else None
+
     def _has_good_rows(self, day: str) -> bool:
-        return self.events.day(day).rows > 0 and self.of_rows(day).state in ("unchecked", "ok", "accepted")
+        check = self._valid_check(day)
+        return self.events.day(day).rows > 0 and (not check or check.state in ("unchecked", "ok", "accepted"))

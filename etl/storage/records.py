@@ -22,6 +22,8 @@ class EventsRecord(TypedDict):
     timezone: str
     # The names of the delivery lists. Formats 1 and 2 hold the deliveries themselves, by log file.
     files: list[str] | dict[str, Any]
+    # The name of the summary of each list of ingested files. Formats up to 5 lack it.
+    summaries: NotRequired[dict[str, str]]
 
 
 class BuiltDay(TypedDict):

@@ -29,7 +29,7 @@ from clickcross.etl.storage.write_lock import lock
 if TYPE_CHECKING:
     from clickcross.etl.storage.forgotten import Forgotten
 
-FORMAT = 5
+FORMAT = 6
 
 
 class Warehouse:

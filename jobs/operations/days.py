@@ -74,9 +74,7 @@ def day_arrived(config: ConfigLike = "clickcross.yaml", *, day: DateLike) -> Arr
             return ArrivalResult(str(date), False, f"the table {name!r} has no file for it")
     if day_files:
         return ArrivalResult(str(date), True, f"its logs are there, such as {day_files[0].name}")
-    if any(
-        delivery.day == str(date) for delivery in Deliveries.of(warehouse.events.snapshot()).files.values()
-    ):
+    if any(group.day == str(date) for group in Deliveries.of(warehouse.events.snapshot()).files.groups()):
         return ArrivalResult(str(date), True, "its logs were ingested already")
     return ArrivalResult(str(date), False, "there is no log file for it")
 

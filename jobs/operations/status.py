@@ -94,7 +94,7 @@ def _age_problems(config: Config, events: Events, window: list[str], champion: M
     if not window:
         problems.append("there are no usable events")
     else:
-        written = max(delivery.modified_ns for delivery in events.deliveries.files.values())
+        written = max(modified_ns for _, modified_ns, _ in events.deliveries.files.versions().values())
         if age(window[-1], datetime.fromtimestamp(written / 1e9, UTC)) > as_timedelta(limits.data):
             problems.append(f"the data is over {limits.data} old: the newest usable day is {window[-1]}")
     if champion is None:

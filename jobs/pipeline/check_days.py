@@ -77,7 +77,8 @@ class DayChecker:
         self._rolled_back = self._registry.promotion_history().rolled_back
         # The newest day that is over.
         self._newest = ""
-        self._path_dates = {delivery.day for delivery in events.deliveries.files.values() if delivery.day}
+        self._file_groups = events.deliveries.files.groups()
+        self._last_path_date = max((group.day for group in self._file_groups if group.day), default=None)
 
     def check(self, until: date | None) -> CheckResult:
         """Counts and checks the days of the window that ends at `until`, and saves the results.
@@ -90,7 +91,7 @@ class DayChecker:
         seconds: dict[str, float] = {}
         checked: set[str] = set()
         candidates = self._candidates(until)
-        self._newest = max((day for day in candidates if not self._is_open(day)), default="")
+        self._newest = next((day for day in reversed(candidates) if not self._is_open(day)), "")
         # A day that fails moves the window back, onto days that may not be checked yet.
         while True:
             window = self._checks.window(until, self._config.train.window_days)
@@ -146,13 +147,12 @@ class DayChecker:
 
     def _candidates(self, until: date | None) -> list[str]:
         """Returns the days that have rows or should have: the one asked for, and any with empty or held files."""
-        files = self._events.deliveries.files.values()
         days = {
             *self._events.days,
             *self._checks.held,
-            *(delivery.day for delivery in files if delivery.day and not delivery.rows),
+            *(group.day for group in self._file_groups if group.day and not group.has_rows),
         }
-        if until and (self._config.source.time or self._path_dates):
+        if until and (self._config.source.time or self._last_path_date):
             days.add(str(until))
         return sorted(day for day in days - {*self._immature_days(until)} if day <= str(until or date.max))
 
@@ -204,11 +204,10 @@ class DayChecker:
         old = self._checks.of(day)
         if old.state in ("ok", "accepted", "skipped") or day in self._checks.held:
             return
-        history = [past for past in self._events.days if past < day and self._checks.is_usable(past)]
+        history = self._checks.last_usable(REFERENCE_DAYS, (past for past in self._events.days if past < day))
         # A person has said that such a day is fine. That excuses the next day only while the change lasts.
         accepted = [past for past in history[-1:] if self._checks.of(past).sets_precedent]
         is_open = self._is_open(day)
-        history = history[-REFERENCE_DAYS:]
         # A failure stands only while the days and the champion that it was measured against do.
         references = (
             [self._events.day(past).total.content_id(24) for past in history],
@@ -259,7 +258,7 @@ class DayChecker:
 
     def _is_open(self, day: str) -> bool:
         """Whether the day is not over yet, or its only rows spilled over from the files of the day before."""
-        spilled = bool(self._path_dates) and day > max(self._path_dates) and day in self._events.days
+        spilled = self._last_path_date is not None and day > self._last_path_date and day in self._events.days
         return day >= self._config.today() or spilled
 
     def _against_history(

@@ -43,7 +43,7 @@ def locked_warehouse(
 
 
 def _migrate(warehouse: Warehouse, registry: Registry) -> None:
-    """Later formats need no work. For 2, the next commit to `events` stores its deliveries by day."""
+    """Later formats need no work. The next commit to `events` stores its delivery lists as they are today."""
     if warehouse.format == 1:
         # Its manifests hold Spark's settings, and loading one drops them.
         for manifest in registry.manifests():

@@ -15,6 +15,9 @@ from clickcross.jobs.pipeline.retrain_policy import invalid_days
 from clickcross.serving.bundle import MANIFEST_FILE, Manifest
 from clickcross.serving.history_features import ServedHistory
 
+# The newest day, and those that show at which hour a day ends.
+COMPARED_DAYS = 8
+
 
 def refresh_history(
     config: Config, warehouse: Warehouse, events: Events, bundle: Path, until: date | None
@@ -26,7 +29,8 @@ def refresh_history(
     day_checks = DayChecks(warehouse, events)
     if until and (served := ServedHistory.installed_in(bundle)):
         until = max(until, served.day - timedelta(1))
-    if usable := [day for day in events.days if day <= str(until or date.max) and day_checks.is_usable(day)]:
+    days = (day for day in events.days if day <= str(until or date.max))
+    if usable := day_checks.last_usable(COMPARED_DAYS, days):
         # Without times there is no telling, and a day must not be served its own table by folds.
         is_complete = not config.source.time or (
             usable[-1] < config.today() and _reaches_its_end(events, usable)
@@ -71,6 +75,6 @@ def _day_has_only_grown(bundle: Path, day_checks: DayChecks, day: date) -> bool:
 def _reaches_its_end(events: Events, days: list[str]) -> bool:
     """Whether the last day's rows reach about as late an hour as those of the days before it."""
     *earlier, last = (
-        max(hour for hour, rows in enumerate(events.days[day].total.hours) if rows) for day in days[-8:]
+        max(hour for hour, rows in enumerate(events.days[day].total.hours) if rows) for day in days
     )
     return last >= median(earlier or [23]) - 1

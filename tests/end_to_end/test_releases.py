@@ -9,6 +9,8 @@ import pytest
 from support import day, logs_of, released_project
 
 from clickcross import jobs
+from clickcross.etl.ingest.commit import commit_events
+from clickcross.etl.ingest.deliveries import Deliveries
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +28,9 @@ def project(request, tmp_path):
     return project
 
 
-@pytest.mark.parametrize("project", [*RELEASES, "format-4", "format-5", "warehouse-5"], indirect=True)
+@pytest.mark.parametrize(
+    "project", [*RELEASES, "format-4", "format-5", "warehouse-5", "warehouse-6"], indirect=True
+)
 def test_tables_bundles_and_the_export_open_and_score_alike(project):
     for name, rows in project.expected["rows"].items():
         assert jobs.sql(f"SELECT count(*) FROM {name}", project.config)[0].to_pylist() == [rows]
@@ -51,6 +55,16 @@ def test_each_further_label_scores_alike(project):
     for folder in ("warehouse/models/champion", "export"):
         found = jobs.Scorer(project.folder / folder).predict_labels(probe)["p_bought"]
         assert found.tolist() == pytest.approx(project.expected["p_bought"], abs=1e-5)
+
+
+@pytest.mark.parametrize("project", ["warehouse-5"], indirect=True)
+def test_lists_without_summaries_get_them_with_the_next_commit(project):
+    events = project.loaded.open_warehouse().events
+    before = Deliveries.of(events.snapshot())
+    commit_events(project.loaded.open_warehouse(), before, before)
+    after = Deliveries.of(snapshot := events.snapshot())
+    assert dict(after.files) == dict(before.files) and after.retracted == before.retracted != {}
+    assert len(snapshot.record["summaries"]) == 5 and not jobs.run(project.loaded).trained
 
 
 def test_it_goes_on_with_a_warm_start_and_can_roll_back(project):
@@ -96,4 +110,4 @@ def test_no_bundle_or_export_keeps_sparks_settings(project):
     jobs.export(project.folder / "new export", config=project.config)
     jobs.gc(project.config)
     assert not secrets()
-    assert json.loads((project.warehouse / "_warehouse.json").read_text()) == {"format": 5}
+    assert json.loads((project.warehouse / "_warehouse.json").read_text()) == {"format": 6}

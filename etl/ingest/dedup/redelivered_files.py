@@ -1,13 +1,13 @@
 """Finds re-delivered rows: those of a new file that a vanished, a retracted or a present file has too."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from clickcross.etl.ingest.deliveries import Deliveries, Delivery
+from clickcross.etl.ingest.deliveries import Deliveries, Delivery, IngestedFiles, ListSummary
 from clickcross.etl.ingest.row_keys.files import sample_keys
 from clickcross.etl.ingest.row_keys.overlap import MIN_SHARE, Overlap, find_overlaps
 from clickcross.etl.readers.hive_folders import in_different_partitions
@@ -70,14 +70,15 @@ def find_redeliveries(
     )
 
 
-def same_day_files(new: Mapping[str, Delivery], others: Mapping[str, Delivery]) -> list[str]:
+def same_day_files(new: Mapping[str, Delivery], others: IngestedFiles) -> dict[str, Delivery]:
     """Returns the other files that could share rows with the new ones: those of the same days, or of no known day."""
-    days = {day for delivery in new.values() for day in _days(delivery)}
-    return [
-        name
-        for name, other in others.items()
-        if name not in new and (days & _days(other) or not _days(other))
-    ]
+    days = {day for delivery in new.values() for day in delivery.days_read}
+
+    def may_share_rows(files: Delivery | ListSummary) -> bool:
+        return files.may_share_any_day or not days.isdisjoint(files.days_read)
+
+    candidates = others.candidates(may_share_rows)
+    return {name: other for name, other in candidates.items() if name not in new and may_share_rows(other)}
 
 
 def maybe_reformatted_files(
@@ -89,10 +90,9 @@ def maybe_reformatted_files(
     """
     old_names = set()
     new_names = set()
-    for old_name in same_day_files(new, record.files):
+    for old_name, old in same_day_files(new, record.files).items():
         if old_name in found.renamed or old_name in found.sources:
             continue
-        old = record.files[old_name]
         for new_name, delivery in new.items():
             if _differs_in_schema(old, delivery) and _covers_same_hours(old, delivery):
                 old_names.add(old_name)
@@ -113,7 +113,7 @@ def maybe_relabelled_files(
     file has vanished, if both have equally many rows in each hour, or if a label's column holds other types of value.
     """
     moved = {name for result in found for name in [*result.renamed, *result.sources]}
-    files = {name: record.files[name] for name in same_day_files(new, record.files) if name not in moved}
+    files = {name: old for name, old in same_day_files(new, record.files).items() if name not in moved}
     by_day = defaultdict[str, list[Delivery]](list)
     for delivery in [*files.values(), *new.values()]:
         for day in delivery.days:
@@ -142,10 +142,9 @@ def _duplicate_files(
 ) -> dict[str, Duplicate]:
     """Returns the new files to hold. Of two new files with the same rows, the later is the duplicate."""
     # Only these can have a new file's rows. Each new file is compared with each.
-    signatures = {delivery.dateless_signature for delivery in new.values()} - {0}
-    redated = [name for name, delivery in record.files.items() if delivery.dateless_signature in signatures]
-    candidates = [*same_day_files(new, record.files), *redated]
-    kept = {name: record.files[name] for name in candidates if name in present and name not in new}
+    signatures = {delivery.dateless_signature for delivery in new.values()}
+    candidates = same_day_files(new, record.files) | _files_with_signatures(record, signatures)
+    kept = {name: old for name, old in candidates.items() if name in present and name not in new}
     admitted = {name for name in new if _was_admitted(new[name], record)}
     duplicates = {}
     for name in sorted(new, key=lambda name: (name not in admitted, new[name].modified_ns, name)):
@@ -160,19 +159,26 @@ def _renamed_files(
     record: Deliveries, new: Mapping[str, Delivery], present: Collection[str], sources: Collection[str]
 ) -> dict[str, str]:
     """Returns each vanished file that has exactly the rows of a new one, with that file's name."""
-    by_signature = {delivery.dateless_signature or delivery.signature: name for name, delivery in new.items()}
+    by_signature = {delivery.portable_signature: name for name, delivery in new.items()}
     renamed: dict[str, str] = {}
-    for name, old in record.files.items():
+    for name, old in _files_with_signatures(record, by_signature).items():
         if name in present or name in new or not old.keyed_rows:
             continue
-        target = by_signature.get(old.dateless_signature or old.signature)
-        if not target or target in renamed.values():
+        target = by_signature[old.portable_signature]
+        if target in renamed.values():
             continue
         # A few equal rows prove nothing by themselves, but they do if a.csv became a.csv.gz.
         keeps_name = PurePath(target).name.startswith(PurePath(name).name) and old.has_rows_of(new[target])
         if name in sources or keeps_name or _is_redated(new[target], old):
             renamed[name] = target
     return renamed
+
+
+def _files_with_signatures(record: Deliveries, signatures: Iterable[int]) -> dict[str, Delivery]:
+    """Returns the ingested files that have one of these portable signatures. 0 stands for none."""
+    wanted = set(signatures) - {0}
+    candidates = record.files.candidates(lambda summary: not wanted.isdisjoint(summary.signatures))
+    return {name: old for name, old in candidates.items() if old.portable_signature in wanted}
 
 
 class _FileOverlaps:
@@ -182,11 +188,11 @@ class _FileOverlaps:
         self, key_folder: Path, record: Deliveries, new: Mapping[str, Delivery], present: Collection[str]
     ) -> None:
         self._new = new
-        old = {name: record.files[name] for name in same_day_files(new, record.files)}
+        old = same_day_files(new, record.files)
         self._retracted = {
-            RETRACTED + name: record.retracted[name]
-            for name in same_day_files(new, record.retracted)
-            if not record.retracted[name].is_copy
+            RETRACTED + name: retracted
+            for name, retracted in same_day_files(new, IngestedFiles(record.retracted)).items()
+            if not retracted.is_copy
         }
         # Only a file that has grown can hold its earlier rows twice.
         previous = {
@@ -267,18 +273,14 @@ class _FileOverlaps:
 def _worth_comparing(files: Mapping[str, Delivery]) -> dict[str, Delivery]:
     """Returns the files that have keys, and that may share a day with another."""
     keyed = {name: delivery for name, delivery in files.items() if delivery.keyed_rows}
-    if not all(map(_days, keyed.values())):
+    if not all(delivery.days_read for delivery in keyed.values()):
         return keyed
-    files_per_day = Counter(day for delivery in keyed.values() for day in _days(delivery))
+    files_per_day = Counter(day for delivery in keyed.values() for day in delivery.days_read)
     return {
         name: delivery
         for name, delivery in keyed.items()
-        if any(files_per_day[day] > 1 for day in _days(delivery))
+        if any(files_per_day[day] > 1 for day in delivery.days_read)
     }
-
-
-def _days(delivery: Delivery) -> set[str]:
-    return {*delivery.days, *delivery.duplicates}
 
 
 def _differs_in_schema(old: Delivery, new: Delivery) -> bool:

@@ -5,7 +5,7 @@ import random
 
 import polars as pl
 import pytest
-from support import CONFIG, Project, day, logs_of, replace_run_tasks
+from support import CONFIG, Project, day, logs_of
 
 from clickcross import jobs
 from clickcross.common.errors import InputError
@@ -88,11 +88,6 @@ def test_the_parts_give_the_rows_numbers_and_rejects_of_the_whole_file(seed, tmp
     log, parts = split.result()
     assert len(parts) > 1
     assert read(log, parts) == read(open_log(path, source, ["label", "left"]), [None])
-
-
-@pytest.fixture
-def without_jvm(monkeypatch):
-    replace_run_tasks(monkeypatch, lambda title, work, items: list(map(work, items)))
 
 
 def ingested(project):

@@ -3,8 +3,8 @@ import pytest
 from support import day
 
 from clickcross.common.columns import DAY
-from clickcross.common.errors import DamagedFile
-from clickcross.etl.ingest.deliveries import Deliveries, Delivery, RowStats
+from clickcross.common.errors import ClickcrossError, DamagedFile
+from clickcross.etl.ingest.deliveries import Deliveries, Delivery, IngestedFiles, RowStats
 from clickcross.etl.maintenance.vacuum import purge
 from clickcross.etl.storage.warehouse import Warehouse
 
@@ -18,14 +18,16 @@ def delivery(name, number, rows=10):
 
 def commit(warehouse, deliveries):
     deliveries.commit(warehouse.events.snapshot(), SCHEMA, [], [])
-    return {path.name: path.stat().st_mtime_ns for path in warehouse.events.path.glob("_deliveries/*")}
+    lists = warehouse.events.path.glob("_deliveries/*")
+    return {path.name: path.stat().st_mtime_ns for path in lists if "summary" not in path.name}
 
 
 @pytest.fixture
 def deliveries():
     files = [delivery(f"{number}/{part}.csv", number) for number in range(5) for part in range(20)]
     return Deliveries(
-        files={file.name: file for file in files}, retracted={"bad.csv": delivery("bad.csv", 1)}
+        files=IngestedFiles({file.name: file for file in files}),
+        retracted={"bad.csv": delivery("bad.csv", 1)},
     )
 
 
@@ -33,7 +35,7 @@ def test_a_commit_writes_only_the_days_that_it_touches(tmp_path, deliveries):
     before = commit(warehouse := Warehouse(tmp_path), deliveries)
     deliveries.files["late.csv"] = delivery("late.csv", 2)
     after = commit(warehouse, deliveries)
-    assert len(before) == 5 and [name[:10] for name, _ in after.items() - before.items()] == [day(2)]
+    assert len(before) == 6 and [name[:10] for name, _ in after.items() - before.items()] == [day(2)]
     assert Deliveries.of(warehouse.events.snapshot()) == deliveries
     assert all(b".csv" not in path.read_bytes() for path in tmp_path.glob("events/_records/*"))
 
@@ -44,22 +46,35 @@ def test_replaced_lists_stay_for_one_more_version(tmp_path, deliveries):
         previous = warehouse.events.snapshot()
         deliveries.files["late.csv"] = delivery("late.csv", 2, rows)
         stored = commit(warehouse, deliveries)
-    assert len(stored) == 6 and stored.keys() > set(previous.record["files"])
+    assert len(stored) == 7 and stored.keys() > set(previous.record["files"])
     purge(warehouse)
-    assert len(list(tmp_path.glob("events/_deliveries/*"))) == 5
+    # Five days' lists, their summaries, and the retracted files.
+    assert len(list(tmp_path.glob("events/_deliveries/*"))) == 11
 
 
-def test_a_list_that_was_edited_is_reported_as_damaged(tmp_path, deliveries):
-    name = min(commit(warehouse := Warehouse(tmp_path), deliveries))
-    path = tmp_path / "events/_deliveries" / name
-    path.write_text(path.read_text().replace('"rows": 10', '"rows": 11'))
-    with pytest.raises(DamagedFile, match=f"{name}.*backup"):
-        Deliveries.of(warehouse.events.snapshot())
+def test_a_reader_whose_list_was_replaced_twice_is_told_to_run_again(tmp_path, deliveries):
+    commit(warehouse := Warehouse(tmp_path), deliveries)
+    reader = Deliveries.of(warehouse.events.snapshot())
+    for rows in (1, 2):
+        deliveries.files["late.csv"] = delivery("late.csv", 2, rows)
+        commit(warehouse, deliveries)
+    assert reader.files["1/0.csv"].rows == 10
+    with pytest.raises(ClickcrossError, match="Run it again"):
+        reader.files["2/0.csv"]
+
+
+@pytest.mark.parametrize("pattern", ["_summary_*", "_????????????????.json"])
+def test_a_list_or_summary_that_was_edited_is_reported_as_damaged(tmp_path, deliveries, pattern):
+    commit(warehouse := Warehouse(tmp_path), deliveries)
+    (path,) = tmp_path.glob(f"events/_deliveries/{day(0)}{pattern}")
+    path.write_text(path.read_text().replace("0/1.csv", "0/l.csv"))
+    with pytest.raises(DamagedFile, match=f"{path.name}.*backup"):
+        Deliveries.of(warehouse.events.snapshot()).files["0/0.csv"]
 
 
 def test_earlier_months_have_one_list_each_and_no_commit_writes_them_again(tmp_path):
     files = [delivery(f"{number}.csv", number) for number in range(-60, 3)]
-    deliveries = Deliveries(files={file.name: file for file in files})
+    deliveries = Deliveries(files=IngestedFiles({file.name: file for file in files}))
     before = commit(warehouse := Warehouse(tmp_path), deliveries)
     assert sorted(name.partition("_")[0] for name in before) == [
         "2026-01",
