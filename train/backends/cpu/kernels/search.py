@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from clickcross.common import kernels
+from clickcross.common.prefetch import AHEAD, prefetch
 
 kernel = partial(kernels.kernel, error_model="numpy")
 
@@ -90,6 +91,8 @@ def _sums_by_half(
     """Returns [cells, 2, 3]: each half's sums of residuals, curvatures and rows."""
     sums = np.zeros((count, 2, 3), np.float32)
     for row in range(len(cells)):
+        ahead = min(row + AHEAD, len(cells) - 1)
+        prefetch(sums, 3 * (2 * cells[ahead] + halves[ahead]))
         row_cell = np.uint32(cells[row])
         half = halves[row]
         sums[row_cell, half, 0] += residuals[row]
