@@ -22,6 +22,7 @@ from clickcross.etl.stages.events import Events
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.history_table import load_history_tables
 from clickcross.features.encoding.rows import RawRows
+from clickcross.features.parsing.values import as_text
 from clickcross.jobs.analysis.experiments.sandbox import EncodedWindow, open_workspace
 from clickcross.jobs.config.file import assign, yaml_scalar
 from clickcross.jobs.config.schema import Config, ConfigLike, DateLike, as_date, load_config, validated
@@ -222,7 +223,11 @@ def _trial(config: Config, sandbox: Warehouse, events: Events, window: list[str]
     predictor = model.predictor
     first = next(part for part in model.unseen_rows(day) if len(part.labels))
     first = first.taken(np.arange(max(LATENCY_ROWS)) % len(first.labels))
-    raw = first.raw._replace(history=load_history_tables(predictor.encoding, model.history(day)[first.day]))
+    raw = first.raw._replace(
+        # As a caller would pass them. Those of `events` carry their row group's dictionaries, which are slow to read.
+        columns={name: as_text(column) for name, column in first.raw.columns.items()},
+        history=load_history_tables(predictor.encoding, model.history(day)[first.day]),
+    )
     scores = model.label_scores(day)
     latency = {count: _latency_ms(predictor, raw.sliced(slice(count))) for count in LATENCY_ROWS}
     flops = flops_per_row(predictor.network, next(predictor.batches(raw)))

@@ -1,15 +1,17 @@
-"""What the commands beside the pipeline start and import."""
+"""The work that the commands beside the pipeline avoid: JVMs, imports, and repeated reads."""
 
 import shutil
 import subprocess
 import sys
 
+import pyarrow as pa
 import pytest
 from support import CONFIG, Project, logs_of
 
 from clickcross import jobs
 from clickcross.etl.spark import tasks
 from clickcross.etl.stages import on_driver
+from clickcross.jobs.analysis.experiments import compare
 from clickcross.jobs.config import schema
 
 SECTIONS = {"model": CONFIG["model"] | {"name": "lr"}, "train": {"epochs": 1}}
@@ -83,3 +85,12 @@ def test_evaluate_reads_the_config_once(small, monkeypatch):
     monkeypatch.setattr(schema, "read_file", lambda path: paths.append(path) or read_file(path))
     jobs.evaluate(small.folder / "logs", config=small.config)
     assert paths == [small.config]
+
+
+def test_compare_times_rows_as_a_caller_would_pass_them(small, monkeypatch):
+    types = set()
+    monkeypatch.setattr(
+        compare, "_latency_ms", lambda _, raw: types.update(column.type for column in raw.columns.values())
+    )
+    jobs.compare(["lr"], small.config)
+    assert types == {pa.string()}
