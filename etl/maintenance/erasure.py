@@ -93,7 +93,7 @@ class Search(NamedTuple):
         for key, counted in features.items():
             raw = read_raw(group, counted.columns, with_time=False)[0].sliced(chosen)
             values = RowReader(counted.spec, raw).values(counted.name)
-            used = values.distinct.take(np.unique(values.codes)).drop_null()
+            used = values.distinct.take(np.flatnonzero(np.bincount(values.codes))).drop_null()
             found[key] = used if among is None else used.filter(pc.is_in(used, among[key]))
         return found
 
