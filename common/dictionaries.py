@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from clickcross.common.hashing import hash_texts, slices_of
 from clickcross.common.kernels import kernel
@@ -15,7 +14,7 @@ ENCODED = pa.dictionary(pa.int32(), pa.string())
 # A column whose first values hardly ever repeat, such as a request's id, gains nothing from a dictionary.
 SAMPLE_VALUES = 4096
 MAX_DISTINCT_SHARE = 0.995
-# Up to this many rows, a call to Arrow costs more than it saves.
+# Up to this many rows, NumPy is about as quick as a kernel.
 LONG_COLUMN = 16_384
 
 
@@ -64,13 +63,12 @@ def codes_of(column: pa.DictionaryArray) -> np.ndarray:
     return codes
 
 
-def gather(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Returns `values[codes]`, for codes that are known to be in range."""
+def gather(values: np.ndarray, codes: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """Returns `values[codes]`, in `out` if that is given, for codes that are known to be in range."""
     if len(codes) <= LONG_COLUMN or values.dtype.kind not in "iuf":
-        return values.take(codes)
+        return values.take(codes, out=out)
     # NumPy would first widen the codes, and check each.
-    _, data = pc.take(values, codes, boundscheck=False).buffers()
-    return np.frombuffer(data, values.dtype, len(codes))
+    return _gather(values, codes, np.empty(len(codes), values.dtype) if out is None else out)
 
 
 def repeated(text: str, rows: int) -> pa.DictionaryArray:
@@ -83,6 +81,13 @@ def _dictionary_array(codes: np.ndarray, dictionary: pa.Array) -> pa.DictionaryA
     validity = pa.py_buffer(np.packbits(codes >= 0, bitorder="little")) if codes.min(initial=0) < 0 else None
     indices = pa.Array.from_buffers(pa.int32(), len(codes), [validity, pa.py_buffer(codes)])
     return pa.DictionaryArray.from_arrays(indices, dictionary, safe=False)
+
+
+@kernel
+def _gather(values: np.ndarray, codes: np.ndarray, out: np.ndarray) -> np.ndarray:
+    for row in range(len(codes)):
+        out[row] = values[np.uint64(codes[row])]
+    return out
 
 
 @kernel

@@ -1,8 +1,10 @@
 """Files on a local disk or on S3. A path on S3 is a `UPath`, which is used wherever a `Path` is."""
 
+import ctypes
 import errno
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +18,8 @@ from clickcross.common.errors import ClickcrossError, InputError
 
 # Checks that run before this process changes anything on S3. Each raises if the write lock has been lost.
 write_checks: list[Callable[[], None]] = []
+# The flag of Linux's `sync_file_range` that starts a write and does not wait.
+SYNC_FILE_RANGE_WRITE = 2
 
 
 def cache_folder() -> Path:
@@ -149,6 +153,16 @@ def sync(paths: Iterable[Path]) -> None:
                 raise
         finally:
             os.close(descriptor)
+
+
+def start_sync(path: Path) -> None:
+    """Has Linux begin to flush a file, without waiting for it, so that a later `sync` has little left to do."""
+    if sys.platform == "linux" and not is_remote(path):
+        with path.open("rb") as file:
+            # From byte 0, and with no length to the end. `sync` reports any failure.
+            ctypes.CDLL(None).sync_file_range(
+                file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), SYNC_FILE_RANGE_WRITE
+            )
 
 
 def write_text(path: Path, text: str) -> None:

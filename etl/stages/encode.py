@@ -22,6 +22,7 @@ from clickcross.common.columns import (
 )
 from clickcross.common.dictionaries import ENCODED, repeated
 from clickcross.common.parquet import parquet_writer
+from clickcross.common.paths import start_sync
 from clickcross.common.row_groups import RowGroup
 from clickcross.etl.ingest.load.event_parser import METADATA_SCHEMA
 from clickcross.etl.spark.tasks import parallelism, run_tasks
@@ -234,4 +235,5 @@ def _encode_task(job: EncodeJob, task: EncodeTask) -> tuple[DataFile, Counter[st
                 ]
                 writer.write_table(pa.table(columns, schema=schema), ROW_GROUP_ROWS)
                 truncated.update(encoded.truncated)
+            start_sync(job.table.path / path)
     return DataFile(path, sum(group.rows for group in task.groups)), truncated

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from clickcross.common.dictionaries import gather
+from clickcross.common.dictionaries import LONG_COLUMN, gather
 from clickcross.common.hashing import buckets_of
 from clickcross.features import ragged
 from clickcross.features.encoding.cross_hash import ScalarCrosses, Tokens, crossed
@@ -152,17 +152,24 @@ class RowEncoder:
             # A stack of several features has a value for each row already.
             return (distinct if len(names) > 1 else gather(distinct, read.codes)).reshape(len(names), -1)
 
+        def store(distinct: np.ndarray, matrix: np.ndarray, matrix_rows: slice | np.ndarray) -> None:
+            """A long column is gathered in place, which saves a copy."""
+            if len(names) == 1 and len(read.codes) > LONG_COLUMN:
+                gather(distinct, read.codes, out=matrix[matrix_rows][0])
+            else:
+                matrix[matrix_rows] = by_feature(distinct)
+
         numbers = encoder.numbers_of(values)
         if numbers is None or token_rows is not None or work.bucketed:
             ids = encoder.ids_of(values)
         if numbers is None:
-            encoded.ids[places] = by_feature(ids)
+            store(ids, encoded.ids, places)
         else:
-            encoded.numbers[places] = by_feature(numbers)
+            store(numbers, encoded.numbers, places)
             for name in set(names).intersection(work.bucketed) if work.bucketed else ():
                 encoded.bucket_ids[name] = by_feature(ids)[names.index(name)]
         if token_rows is not None:
-            work.tokens[token_rows] = by_feature(encoder.tokens_of(ids))
+            store(encoder.tokens_of(ids), work.tokens, token_rows)
         if work.keyed and any(name in work.keyed for name in names):
             hashes = by_feature(encoder.key_hashes_of(values))
             if hashes.shape[1] != encoded.rows:

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from clickcross.common.columns import DAY, FILE, ORDER, ROW, TIME, name_key
 from clickcross.common.dictionaries import ENCODED, encode_texts, has_repeats, without_unused
 from clickcross.common.parquet import parquet_file, parquet_writer
+from clickcross.common.paths import start_sync
 from clickcross.common.row_groups import row_groups
 from clickcross.etl.spark.tasks import run_tasks
 from clickcross.etl.storage.table import DataFile, Table
@@ -109,6 +110,8 @@ class DayWriter:
             write_batch_size=8192,
         )
         context = ExitStack()
+        # Runs once the writer has closed.
+        context.callback(start_sync, self._table.path / path)
         self._open_files[day] = _OpenFile(path, context.enter_context(writer), context)
         self._rows[path] = 0
         return self._open_files[day]

@@ -15,6 +15,7 @@ from uuid import uuid4
 import pyarrow as pa
 
 from clickcross.common.batching import batches_of
+from clickcross.common.paths import start_sync
 from clickcross.common.row_groups import RowGroup, even_runs
 from clickcross.etl.spark.tasks import run_tasks
 from clickcross.etl.stages.count.features import CountedFeature
@@ -132,6 +133,7 @@ def _count_task(table: Table, scratch: Path, work: CountWork) -> DataFile | Path
         for counted in work.features:
             if parts := _write_final(writer, counted, counted.count_in(work.groups), ALL_HASHES):
                 writer.summaries[counted.key] = summarize(parts)
+    start_sync(table.path / path)
     return DataFile(path, writer.rows)
 
 
@@ -142,6 +144,7 @@ def _merge_task(table: Table, task: _MergeTask) -> tuple[DataFile, list[list[Sha
             _write_final(writer, counted, shard.read(counted.key), shard.hashes)
             for counted, shard in task.shards
         ]
+    start_sync(table.path / path)
     return DataFile(path, writer.rows), summaries
 
 
