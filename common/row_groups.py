@@ -14,6 +14,7 @@ from clickcross.common.batching import batches_of
 from clickcross.common.columns import FILE, ORDER, ROW, name_key
 from clickcross.common.errors import reading_stored
 from clickcross.common.parquet import map_footers, parquet_file, read_footer, single_array
+from clickcross.common.paths import is_remote
 from clickcross.common.row_order import ALL_ORDERS
 
 
@@ -47,11 +48,13 @@ class RowGroup(NamedTuple):
         metadata, present, leaves = _footer(self.path)
         found = {name: present.get(name_key(name)) for name in [*columns, *coded]}
         dictionaries = [found[name] for name in coded if found[name] in leaves]
+        # The driver has every core, and a task one. A file on S3 is read through Python, one call at a time.
+        use_threads = pa.cpu_count() > 1 and not is_remote(self.path)
         with (
             parquet_file(self.path, metadata=metadata, read_dictionary=dictionaries) as file,
             reading_stored(self.path),
         ):
-            table = file.read_row_group(self.position, set(filter(None, found.values())), use_threads=False)
+            table = file.read_row_group(self.position, set(filter(None, found.values())), use_threads)
         return {
             name: single_array(table[stored]) if stored else pa.nulls(self.rows, pa.string())
             for name, stored in found.items()
