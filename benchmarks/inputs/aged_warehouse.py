@@ -19,9 +19,9 @@ ROWS_A_FILE = 200
 WINDOW_DAYS = 3
 
 
-def write_project(folder: Path, seed: int) -> Path:
-    """Writes a config and the window's logs, and one more day in the folder `next`. Returns the config's path."""
-    days = WINDOW_DAYS + 1
+def write_project(folder: Path, seed: int, next_days: int) -> Path:
+    """Writes a config and the window's logs, and the next days in the folder `next`. Returns the config's path."""
+    days = WINDOW_DAYS + next_days
     for number, rows in enumerate(chunks(days * FILES_A_DAY * ROWS_A_FILE, days, seed)):
         day = (
             folder / ("logs" if number < WINDOW_DAYS else "next") / str(FIRST_DAY.date() + timedelta(number))

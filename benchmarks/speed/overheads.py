@@ -17,6 +17,7 @@ from benchmarks.speed.measuring import COMMAND, measure, seconds_of
 
 TURNS = 3
 AGED_FILES = 20_000
+AGE_TURNS = 5
 ARCHIVE_WAIT_SECONDS = 120
 EMPTY_JOB = """
 from pyspark.sql import SparkSession
@@ -51,16 +52,20 @@ def startup(config: Path) -> Iterator[Line]:
 
 def age(folder: Path, seed: int) -> Iterator[Line]:
     """Yields the lines for an idle run and for one more day, in an old warehouse against a young one."""
-    young = aged_warehouse.write_project(folder / "young", seed)
+    young = aged_warehouse.write_project(folder / "young", seed, AGE_TURNS)
     _quietly([COMMAND, "run", "-c", young])
     old = Path(shutil.copytree(young.parent, folder / "old", symlinks=True), young.name)
     measure("inputs.aged_warehouse.add_history", old, AGED_FILES)
-    listing = measure("inputs.aged_warehouse.listing_seconds", old)
-    idle = [median(_cpu_seconds(config) for _ in range(TURNS)) for config in (old, young)]
-    for config in (old, young):
-        shutil.copytree(config.with_name("next"), config.with_name("logs"), dirs_exist_ok=True)
-    next_day = [_cpu_seconds(config) for config in (old, young)]
-    for work, (ours, peer) in (("an idle `run`", idle), ("one more day", next_day)):
+    listings, idle, next_day = [], [], []
+    for day in sorted(young.with_name("next").iterdir()):
+        listings.append(measure("inputs.aged_warehouse.listing_seconds", old))
+        idle.append((_cpu_seconds(old), _cpu_seconds(young)))
+        for config in (old, young):
+            shutil.copytree(day, config.with_name("logs") / day.name)
+        next_day.append((_cpu_seconds(old), _cpu_seconds(young)))
+    listing = median(listings)
+    for work, turns in (("an idle `run`", idle), ("one more day", next_day)):
+        ours, peer = map(median, zip(*turns, strict=True))
         title = f"{work} after {AGED_FILES:,} files, the driver's CPU time"
         notes = "", f", and {listing:.1f} s to list the files"
         line = timed(title, ours, "after 3 days", peer, 1, notes)
