@@ -29,6 +29,7 @@ from clickcross.etl.storage.encodings import erase_from_encodings
 from clickcross.etl.storage.forgotten import Forgotten
 from clickcross.etl.storage.warehouse import Warehouse
 from clickcross.features.encoding.encoding import Encoding
+from clickcross.features.encoding.labels import label_columns
 from clickcross.features.encoding.spec import Spec
 from clickcross.features.kinds import Feature
 from clickcross.features.kinds.ids import Id
@@ -101,7 +102,7 @@ def forget(
         events = Events(warehouse, config.source)
         stack.enter_context(on_driver_if_small(events))
         registry = Registry(warehouse.models)
-        column = _plain_column(column, events, config.spec)
+        column = _id_column(column, events, config)
         bundles = _intact_bundles(registry)
         fold = any(feature.folds_case for feature in _id_features_of(config.spec, column).values())
         search = Search(Forgotten.of(column, texts, fold, in_logs=not config.source.sql), column)
@@ -203,7 +204,9 @@ def _read_values(path: Path, column: str) -> list[str]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             rows = [row for row in csv.reader(file, strict=True) if "".join(row).strip()]
-    except (OSError, UnicodeError, csv.Error) as error:
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except (UnicodeError, csv.Error) as error:
         raise InputError(f"{path} cannot be read as CSV in UTF-8: {error}.") from None
     header = [cell.strip() for cell in rows[0]] if rows else []
     if name := match_column(column, header):
@@ -237,12 +240,21 @@ def _id_features_of(spec: Spec, column: str) -> dict[str, Feature]:
     }
 
 
-def _plain_column(name: str, events: Events, spec: Spec) -> str:
+def _id_column(name: str, events: Events, config: Config) -> str:
+    """Returns the logs' spelling of the column. Raises `InputError` unless its values could each name someone."""
     if not (types := events.deliveries.columns):
         raise InputError("The warehouse holds no events yet. Run `clickcross ingest` first.")
     column = require_column(name, list(types), "the logs")
+    source = config.source
+    roles = {source.label: "label", source.time: "time", source.weight: "weight"}
+    roles |= dict.fromkeys(label_columns(config.labels).values(), "label")
+    for other, role in roles.items():
+        if other and match_column(other, [column]):
+            raise InputError(
+                f"The column {column!r} is each row's {role}, and names no one. `forget` needs a column of ids."
+            )
     if types[column] != "string" or any(
-        feature.shape == "bag" for feature in _id_features_of(spec, column).values()
+        feature.shape == "bag" for feature in _id_features_of(config.spec, column).values()
     ):
         raise InputError(
             f"The column {column!r} holds lists. `forget` needs one that has a single value in a row."

@@ -279,9 +279,11 @@ def test_a_bad_row_mentions_a_value_only_as_a_whole_word():
     ("arguments", "message"),
     [
         (["user_id"], "nothing to forget"),
+        (["Clicked", "1"], "each row's label"),
+        (["time", "1"], "each row's time"),
         (["user_id", " "], "stands for no one"),
         (["user", "7"], "user_id"),
-        (["user_id", "--file", "absent.txt"], "absent.txt cannot be read"),
+        (["user_id", "--file", "absent.txt"], "absent.txt cannot be read: No such file"),
         (["user_id", "--file", "wide.csv"], "one value on each line"),
     ],
 )
