@@ -74,10 +74,10 @@ def files_lacking(column: int, present: Mapping[str, int]) -> list[str]:
 
 
 def write_list(events: Snapshot[EventsRecord], title: str, content: Mapping[str, Any]) -> str:
-    """Writes a dumped list or summary, unless this version has it already, and returns its name."""
+    """Writes a dumped summary, or a dumped list unless this version has it already, and returns its name."""
     text = json.dumps(content)
     name = f"{title}_{_digest(text.encode())}.json"
-    if name not in _names_in(events.record):
+    if name not in events.record["files"]:
         write_text(events.table.path / FOLDER / name, text)
     return name
 

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 
 from pydantic import BaseModel
 
+from clickcross.common.errors import DamagedFile
 from clickcross.etl.ingest.deliveries.delivery import NO_DAY, Delivery
 from clickcross.etl.ingest.deliveries.summary import ListSummary
 from clickcross.etl.storage.delivery_lists import period_of, read_lists, write_list
@@ -46,25 +47,36 @@ class DeliveryList:
 
 
 class StoredList(DeliveryList):
-    """A delivery list in the folder of `events`."""
+    """A delivery list in the folder of `events`. It has no `summary_name` unless its summary is stored too."""
 
-    def __init__(self, table: Table[EventsRecord], name: str, summary: ListSummary) -> None:
+    def __init__(
+        self, table: Table[EventsRecord], name: str, summary: ListSummary, summary_name: str | None
+    ) -> None:
         super().__init__(summary, lambda: _parse_list(*read_lists(table, [name])).files)
         self.table = table
         self.name = name
+        self.summary_name = summary_name
 
 
 def open_lists(events: Snapshot[EventsRecord]) -> tuple[list[StoredList], dict[str, Delivery]]:
     """Returns the lists of this version of `events`, and its retracted files.
 
-    It parses only the lists that have no summary: that of the retracted files, and those of older formats.
+    It parses only the lists that have no summary: that of the retracted files, those of older formats, and any whose
+    summary is damaged.
 
     Raises:
-        DamagedFile: One of those, or a summary, is missing or unreadable.
+        DamagedFile: One of those is missing or unreadable.
     """
     summaries = events.record.get("summaries", {})
     names = list(events.record["files"])
-    contents = read_lists(events.table, [summaries.get(name, name) for name in names])
+    while True:
+        try:
+            contents = read_lists(events.table, [summaries.get(name, name) for name in names])
+            break
+        except DamagedFile as error:
+            if error.path.name in names:
+                raise
+            summaries = {name: summary for name, summary in summaries.items() if summary != error.path.name}
     lists = []
     retracted: dict[str, Delivery] = {}
     for name, content in zip(names, contents, strict=True):
@@ -73,7 +85,7 @@ def open_lists(events: Snapshot[EventsRecord]) -> tuple[list[StoredList], dict[s
         else:
             summary = _summarize_list(content)
             retracted |= _parse_list(content).retracted
-        lists.append(StoredList(events.table, name, summary))
+        lists.append(StoredList(events.table, name, summary, summaries.get(name)))
     return lists, dict(sorted(retracted.items()))
 
 
@@ -96,10 +108,9 @@ def store_lists(
         intact: Lists whose files have not changed. They stay as they are, unless their period gains files or ends.
         others: All files but theirs.
     """
-    summaries = events.record.get("summaries", {})
-    stored_lists = {period_of(stored.name): stored for stored in intact if stored.name in summaries}
-    # A list of an older format is stored again, to give it a summary.
-    unsummarized = [stored for stored in intact if stored.name not in summaries]
+    stored_lists = {period_of(stored.name): stored for stored in intact if stored.summary_name}
+    # A list is stored again to give it a summary.
+    unsummarized = [stored for stored in intact if not stored.summary_name]
     deliveries = [*others, *read_files(unsummarized).values()]
     periods = {*stored_lists, *(delivery.listed_under for delivery in deliveries)}
     newest_month = max((period[:7] for period in periods - {NO_DAY}), default="")
@@ -121,7 +132,7 @@ def store_lists(
         summary = ListSummary.of(content.files.values())
         name = write_list(events, period, content.model_dump(mode="json"))
         names[name] = write_list(events, f"{period}_summary", summary.model_dump(mode="json"))
-    names |= {stored.name: summaries[stored.name] for stored in stored_lists.values()}
+    names |= {stored.name: stored.summary_name for stored in stored_lists.values() if stored.summary_name}
     return dict(sorted(names.items()))
 
 

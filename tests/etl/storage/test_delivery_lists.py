@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pyarrow as pa
 import pytest
 from support import day
@@ -63,10 +65,21 @@ def test_a_reader_whose_list_was_replaced_twice_is_told_to_run_again(tmp_path, d
         reader.files["2/0.csv"]
 
 
-@pytest.mark.parametrize("pattern", ["_summary_*", "_????????????????.json"])
-def test_a_list_or_summary_that_was_edited_is_reported_as_damaged(tmp_path, deliveries, pattern):
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{}")])
+def test_a_lost_summary_is_made_again_from_its_list(tmp_path, deliveries, damage):
     commit(warehouse := Warehouse(tmp_path), deliveries)
-    (path,) = tmp_path.glob(f"events/_deliveries/{day(0)}{pattern}")
+    summaries = {path: path.read_bytes() for path in sorted(tmp_path.glob("events/_deliveries/*_summary_*"))}
+    for path in list(summaries)[:2]:
+        damage(path)
+    opened = Deliveries.of(warehouse.events.snapshot())
+    assert opened == deliveries and opened.days()[day(0)].rows == 200
+    commit(warehouse, opened)
+    assert {path: path.read_bytes() for path in summaries} == summaries
+
+
+def test_a_list_that_was_edited_is_reported_as_damaged(tmp_path, deliveries):
+    commit(warehouse := Warehouse(tmp_path), deliveries)
+    (path,) = tmp_path.glob(f"events/_deliveries/{day(0)}_????????????????.json")
     path.write_text(path.read_text().replace("0/1.csv", "0/l.csv"))
     with pytest.raises(DamagedFile, match=f"{path.name}.*backup"):
         Deliveries.of(warehouse.events.snapshot()).files["0/0.csv"]
