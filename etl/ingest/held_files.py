@@ -1,5 +1,6 @@
 """Held files: why a log file is kept out of `events` until it changes or a user decides."""
 
+import logging
 import shlex
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
@@ -10,6 +11,8 @@ from clickcross.etl.ingest.deliveries import Delivery, Hold
 from clickcross.etl.ingest.load.corrupt_files import CorruptFile
 from clickcross.etl.ingest.sources.discovery import SourceFile
 from clickcross.etl.storage.warehouse import Warehouse
+
+log = logging.getLogger(__name__)
 
 
 class HoldReason(NamedTuple):
@@ -35,7 +38,7 @@ def corrupt_file_reason(corrupt: CorruptFile, file: SourceFile, previous: Delive
 
 def duplicate_file_reason(duplicate: Duplicate, delivery: Delivery) -> HoldReason:
     """Returns the reason to hold a file whose rows would count twice, or were retracted."""
-    remedy = "Remove one of the copies" if duplicate.other_files else "Deliver it without them"
+    remedy = "Keep one copy of those rows" if duplicate.other_files else "Deliver it without them"
     return HoldReason(duplicate.why, remedy, delivery.main_days, overlaps=duplicate.other_files)
 
 
@@ -88,9 +91,11 @@ def decide_holds(warehouse: Warehouse, day: str, decision: Literal["accepted", "
     """
     before = finish_commit(warehouse)
     after = before.model_copy(deep=True)
-    for hold in after.holds.values():
+    for name, hold in after.holds.items():
         if day not in hold.days:
             continue
+        if decision == "accepted" and not hold.is_readable:
+            log.warning("%s stays out, and the day is learned without it. %s", name, hold.why)
         if len(hold.days) == 1 or (hold.is_readable and decision == "accepted"):
             hold.decision = decision
         else:

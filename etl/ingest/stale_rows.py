@@ -23,7 +23,7 @@ def require_none_blocked(planned: Iterable[PlannedFile]) -> None:
     if not blocked:
         return
     first = blocked[0]
-    more = f" (and {len(blocked) - 1:,} more files)" if len(blocked) > 1 else ""
+    more = f" (and {len(blocked) - 1:,} more)" if len(blocked) > 1 else ""
     if first.freshness == ARCHIVED:
         remedy = "Bring the file back"
     else:

@@ -183,7 +183,7 @@ def require_no_new_holds(ingested: IngestResult, done: str) -> None:
     """Raises `NeedsAttention` for newly held files. `done` says what the command has achieved all the same."""
     if ingested.alarming:
         name, *others = ingested.alarming
-        more = f" and {len(others):,} more files" if others else ""
+        more = f" and {len(others):,} more" if others else ""
         raise NeedsAttention(f"Held {name}{more}. {ingested.held[name]} {done}")
 
 

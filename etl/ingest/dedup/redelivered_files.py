@@ -228,8 +228,11 @@ class _FileOverlaps:
         """Returns the first reason to hold a new file, given the files whose rows stay."""
         if originals := self._files_copied_by(name, kept, has_ids):
             more = f" and {len(originals) - 1:,} more" if len(originals) > 1 else ""
-            why = f"{name} holds the same rows as {originals[0]}{more}, which would count twice."
-            return Duplicate(why, originals)
+            is_copy = any(
+                self._new[name].keyed_rows == kept[other].keyed_rows for other in kept.keys() & originals
+            )
+            relation = "holds the same rows as" if is_copy else "shares rows with"
+            return Duplicate(f"{name} {relation} {originals[0]}{more}, which would count twice.", originals)
         if not has_ids and self._has_known_rows_twice(name):
             return Duplicate(f"{name} holds rows twice that were ingested once.", [])
         for other, retracted in self._retracted.items():
@@ -239,16 +242,27 @@ class _FileOverlaps:
         return None
 
     def _files_copied_by(self, name: str, kept: Mapping[str, Delivery], has_ids: bool) -> list[str]:
-        originals = {other for other, delivery in kept.items() if _is_redated(self._new[name], delivery)}
-        for other in [*kept, ALL_PRESENT]:
+        def shares_rows_with(other: str) -> bool:
             overlap = self._overlaps.get((name, other))
-            if (
+            return bool(
                 overlap
                 and (overlap.is_significant or overlap.is_doubled)
                 and (overlap.is_exact or not has_ids)
-            ):
-                originals.update(self._files_within(other, name) or self._unions[ALL_PRESENT])
-        return sorted(other for other in originals if not in_different_partitions(name, other))
+            )
+
+        def in_its_partition(others: Iterable[str]) -> set[str]:
+            return {other for other in others if not in_different_partitions(name, other)}
+
+        originals = in_its_partition(
+            other
+            for other, delivery in kept.items()
+            if _is_redated(self._new[name], delivery) or shares_rows_with(other)
+        )
+        if shares_rows_with(ALL_PRESENT):
+            within = self._files_within(ALL_PRESENT, name)
+            # Unless some files account for the overlap, its rows are spread over them all.
+            originals |= in_its_partition(within or originals or self._unions[ALL_PRESENT])
+        return sorted(originals)
 
     def _has_known_rows_twice(self, name: str) -> bool:
         """Returns whether a file doubles the rows of its previous version, or of the vanished files."""

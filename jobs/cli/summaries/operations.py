@@ -51,7 +51,7 @@ def format_plan(plan: TablePlan) -> str:
     ]
     lines = [format_table(rows) if plan.days else "There are no days yet.", *files[:MAX_LISTED_FILES]]
     if len(files) > MAX_LISTED_FILES:
-        lines.append(f"          and {len(files) - MAX_LISTED_FILES:,} more files")
+        lines.append(f"          and {len(files) - MAX_LISTED_FILES:,} more")
     return "\n".join(lines)
 
 

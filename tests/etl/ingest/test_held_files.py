@@ -47,6 +47,14 @@ def test_a_truncated_file_quarantines_only_its_own_day(tmp_path, cli, path):
     assert redelivered.promoted and day(3) in redelivered.features.days and not redelivered.ingest.held
 
 
+def test_accepting_a_day_says_that_a_file_with_too_many_bad_rows_stays_out(project, cli):
+    jobs.ingest(project.deliver_days([0]).config)
+    project.deliver("bad.csv", logs_of(0, 150).with_columns(user_id=pl.lit(-5)).write_csv() + "junk\n" * 10)
+    assert cli("ingest").exit_code == 3
+    assert "logs/bad.csv stays out" in cli("days", "accept", day(0)).stderr
+    assert jobs.ingest(project.config).rows == 0
+
+
 def test_a_bad_side_table_or_value_holds_only_the_files_joined_with_it(tmp_path):
     sql = "SELECT *, int(bid) AS whole FROM logs JOIN users USING (user)"
     source = {

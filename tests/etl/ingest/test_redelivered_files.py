@@ -110,6 +110,16 @@ def test_a_narrowed_path_stops_with_advice_that_loses_nothing(project, cli):
     assert len(project.table("events")) == 200
 
 
+def test_a_part_of_a_file_is_held_in_the_name_of_that_file_alone(project):
+    rows = logs_of(0, 300)
+    project.deliver("a.csv", rows.head(150))
+    project.deliver("b.csv", rows.tail(150))
+    jobs.ingest(project.config)
+    project.deliver("part.csv", rows.head(70))
+    with pytest.raises(NeedsAttention, match=r"part\.csv shares rows with logs/a\.csv, which"):
+        jobs.ingest(project.config)
+
+
 @pytest.mark.parametrize("sql", [None, "SELECT * FROM logs"])
 def test_rows_are_recognised_beside_a_new_column_and_in_other_spellings_of_numbers(tmp_path, sql):
     project = Project(tmp_path, source=CONFIG["source"] | {"sql": sql})
@@ -117,7 +127,7 @@ def test_rows_are_recognised_beside_a_new_column_and_in_other_spellings_of_numbe
     original = project.deliver("a.csv", rows)
     jobs.ingest(project.config)
     project.deliver("b.parquet", shuffled(rows.head(250).with_columns(more=pl.lit("x"))))
-    with pytest.raises(NeedsAttention, match=r"same rows as logs/a\.csv"):
+    with pytest.raises(NeedsAttention, match=r"shares rows with logs/a\.csv"):
         jobs.ingest(project.config)
     original.unlink()
     jobs.ingest(project.config)
