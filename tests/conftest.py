@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import CHECKOUT, JAVA_OPTIONS, Project, replace_run_tasks
+from support import CHECKOUT, JAVA_OPTIONS, Project
 from typer.testing import CliRunner
 
 from clickcross import jobs
 from clickcross.etl.spark.jars import delta_library
 from clickcross.etl.spark.table_sessions import delta_session
+from clickcross.etl.spark.tasks import without_spark
 from clickcross.jobs.cli.app import app
 
 # Each worker takes a whole file at a time. These start first, so that the workers end together.
@@ -64,9 +65,10 @@ def project(tmp_path):
 
 
 @pytest.fixture
-def without_jvm(monkeypatch):
+def without_jvm():
     """Runs Spark's tasks in this process."""
-    replace_run_tasks(monkeypatch, lambda title, work, items: list(map(work, items)))
+    with without_spark():
+        yield
 
 
 @pytest.fixture(scope="session")
