@@ -145,7 +145,7 @@ def test_the_champion_outlives_its_record(project, ids, cli):
     ("pattern", "remedy"),
     [
         ("events/_records/*", "backup"),
-        ("events/_deliveries/*", "backup"),
+        (f"events/_deliveries/{day(4)}_{'?' * 16}.json", "backup"),
         ("_warehouse.json", "Replace its text"),
         ("counts/_records/*", "Delete the folder"),
         ("features/_delta_log/*.json", "Delete the folder"),
